@@ -1,0 +1,78 @@
+"""One attention call, as a hashable description and the tensors that go with it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+PRECISIONS = ("exact", "int8", "int8_fp8")
+BACKENDS = ("cuda", "triton", "torch")
+
+
+class Tensors(NamedTuple):
+    """A call's inputs, in the layout and with the strides that the user gave."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    attn_mask: Tensor | None = None
+    alibi_slopes: Tensor | None = None
+    sinks: Tensor | None = None
+    cu_seqlens_q: Tensor | None = None
+    cu_seqlens_k: Tensor | None = None
+    seqused_q: Tensor | None = None
+    seqused_k: Tensor | None = None
+    seed: Tensor | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """Everything about a checked call but its data, pointers and strides.
+
+    Eager calls with the same shapes and options share one instance, and it hashes by identity, so
+    whatever is derived from it is cheap to cache. While tracing, the sizes may be symbolic.
+    """
+
+    device: torch.device
+    dtype: torch.dtype
+    layout: str  # "HND", "NHD", or "packed": (total, heads, dim)
+    batch: int  # when packed, the number of sequences
+    heads: int
+    kv_heads: int
+    q_len: int  # when packed, the total
+    k_len: int
+    head_dim: int
+    value_dim: int
+    scale: float | None  # None stands for head_dim ** -0.5, which a symbolic size cannot give
+    is_causal: bool
+    align: str
+    window: tuple[int, int]  # (left, right), -1 = unbounded; is_causal is not folded in
+    softcap: float
+    dropout_p: float
+    deterministic: bool
+    options: frozenset[str]  # the arguments in use beyond dense causal attention, by name: "sinks", "softcap", ...
+    precision: str  # "auto" until dispatch has chosen one of PRECISIONS
+    backend: str  # "auto" until dispatch has chosen one of BACKENDS
+
+    @property
+    def softmax_scale(self) -> float:
+        return self.head_dim**-0.5 if self.scale is None else self.scale
+
+    @property
+    def diagonal(self) -> int:
+        """In a dense call with whole sequences, query i is aligned with key i + diagonal."""
+        return self.k_len - self.q_len if self.align == "bottom_right" else 0
+
+    def strides(self, tensor: Tensor) -> tuple[int, int, int]:
+        """The (batch, head, token) strides of a tensor laid out like q, in elements."""
+        first, second, third = tensor.stride()[:3]
+        if self.layout == "packed":
+            return 0, second, first
+        return (first, second, third) if self.layout == "HND" else (first, third, second)
+
+    def heads_first(self, tensor: Tensor) -> Tensor:
+        """A (batch, heads, tokens, dim) view of a tensor laid out like q. A packed one gets a batch of 1."""
+        if self.layout == "packed":
+            tensor = tensor.unsqueeze(0)
+        return tensor if self.layout == "HND" else tensor.transpose(1, 2)

@@ -1,0 +1,36 @@
+"""What the probe found out about a device."""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True, eq=False)
+class Capabilities:
+    """The facts that back ends decide by. Each `*_fault` is None where the thing works, or else says why not."""
+
+    device: torch.device
+    name: str
+    arch: int | None = None  # NVIDIA's compute capability, 90 for sm90; None on any other device
+    multiprocessors: int = 0
+    shared_memory: int = 0  # the most that one block may ask for, in bytes
+    l2_cache: int = 0  # bytes
+    nvrtc_fault: str | None = "the device is not an NVIDIA GPU"  # compiling a kernel, loading it and running it
+    capture_fault: str | None = "the device is not an NVIDIA GPU"  # recording that kernel in a CUDA graph
+
+    @property
+    def fp8(self) -> bool:
+        """Whether the tensor cores multiply FP8."""
+        return self.arch is not None and self.arch >= 89
+
+    def __str__(self) -> str:
+        lines = [f"{self.device}: {self.name}"]
+        if self.arch is not None:
+            lines += [
+                f"  architecture: sm{self.arch}, {self.multiprocessors} multiprocessors",
+                f"  shared memory: {self.shared_memory // 1024} KB a block",
+                f"  FP8: {'yes' if self.fp8 else 'no'}",
+                f"  NVRTC kernels: {self.nvrtc_fault or 'compile, load and run'}",
+                f"  graph capture: {self.capture_fault or 'safe'}",
+            ]
+        return "\n".join(lines)
