@@ -1,0 +1,72 @@
+"""One suite for every machine: with no GPU the Triton kernels run in the interpreter, and `gpu` tests are skipped."""
+
+import importlib
+import importlib.util
+import os
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+HAS_HOPPER = HAS_GPU and torch.cuda.get_device_capability() == (9, 0)
+BACKENDS = ["torch"] + ["triton"] * HAS_TRITON + ["cuda"] * HAS_HOPPER
+
+os.environ.pop("TORCH_ATTN_OPS_BACKEND", None)
+# Inductor's caches would keep serving graphs that were traced from older source.
+os.environ["TORCHINDUCTOR_FX_GRAPH_CACHE"] = os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
+
+if HAS_TRITON and not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it is imported
+    importlib.import_module(".interpreter", __package__).repair()
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def device():
+    yield torch.device("cuda", torch.cuda.current_device()) if HAS_GPU else torch.device("cpu")
+    if HAS_GPU:
+        torch.cuda.empty_cache()  # parallel test processes share the card
+
+
+@pytest.fixture
+def backends_run(monkeypatch):
+    """The back end of each forward call so far. Calls with no work in them always go to `torch`, and are left out."""
+    names = []
+
+    def watch(name):
+        module = importlib.import_module(f"torch_attn_ops.backends.{name}")
+        forward = module.forward
+
+        def watched(call, device, tensors, out, lse):
+            if call.k_len and out.numel():
+                names.append(name)
+            forward(call, device, tensors, out, lse)
+
+        monkeypatch.setattr(module, "forward", watched)
+
+    for name in BACKENDS:
+        watch(name)
+    return names
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request, backends_run):
+    """Each back end that this machine runs. Pass it as `backend=`: the test fails if another one serves a call."""
+    yield request.param
+    assert set(backends_run) <= {request.param}
+
+
+@pytest.fixture(params=["exact", "int8", "int8_fp8"])
+def precision(request):
+    if request.param == "int8_fp8" and HAS_GPU and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs FP8 tensor cores")
+    return request.param
