@@ -1,0 +1,99 @@
+"""Turns a call's arguments into its checked description. Real and fake ops both start here."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from .call import Call, Tensors
+from .checks import Spec, check_inputs, check_tensor_options, check_values, surely
+
+
+class Arguments(NamedTuple):
+    """What every inner op takes after its own arguments, in this order.
+
+    Stored programs hold these by position: a new one goes at the end, with a default. The dispatcher leaves out
+    trailing defaults, which makes a call cheaper, so the common ones come first.
+    """
+
+    precision: str = "auto"
+    is_causal: bool = False
+    scale: float | None = None
+    tensor_layout: str = "HND"
+    align: str = "bottom_right"
+    backend: str = "auto"
+    attn_mask: Tensor | None = None
+    window_size: Sequence[int] | None = None
+    softcap: float = 0.0
+    alibi_slopes: Tensor | None = None
+    sinks: Tensor | None = None
+    cu_seqlens_q: Tensor | None = None
+    cu_seqlens_k: Tensor | None = None
+    seqused_q: Tensor | None = None
+    seqused_k: Tensor | None = None
+    dropout_p: float = 0.0
+    seed: Tensor | None = None
+    deterministic: bool = False
+
+
+_TENSOR_OPTIONS = Tensors._fields[3:]
+_PLAIN = Arguments._fields.index("attn_mask")  # the arguments before this one are hashable as they are
+
+
+def describe(q: Tensor, k: Tensor, v: Tensor, values: tuple[Any, ...], traced: bool = False) -> tuple[Call, Tensors]:
+    """Check a call whose leading `Arguments` are `values`. Equal calls share one Call, unless they are traced."""
+    if len(values) <= _PLAIN:
+        tensors = Tensors(q, k, v)
+    else:
+        arguments = Arguments(*values)
+        tensors = Tensors(q, k, v, *[getattr(arguments, name) for name in _TENSOR_OPTIONS])
+        values = tuple([_hashable(value) for value in values])
+    call = (_build if traced else _cached)(
+        (q.shape, q.dtype, q.device), (k.shape, k.dtype, k.device), (v.shape, v.dtype, v.device), values
+    )
+    return call, tensors
+
+
+def _hashable(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.shape, value.dtype, value.device
+    return tuple(value) if isinstance(value, list) else value
+
+
+def _build(q: Spec, k: Spec, v: Spec, values: tuple[Any, ...]) -> Call:
+    given = Arguments(*values)._asdict()
+    check_values(given)
+    specs = {name: given[name] for name in _TENSOR_OPTIONS if given[name] is not None}
+    layout = "packed" if "cu_seqlens_q" in specs or "cu_seqlens_k" in specs else given["tensor_layout"]
+    queries, keys, value_dim = check_inputs(q, k, v, layout)
+    batch = check_tensor_options(specs, q[2], queries, keys)
+    left, right = given["window_size"] or (-1, -1)
+    options = specs.keys() - {"seed"} | {name for name in ("softcap", "dropout_p") if given[name]}
+    if not (surely(left == -1) and surely(right == -1)):
+        options.add("window_size")
+    return Call(
+        device=q[2],
+        dtype=q[1],
+        layout=layout,
+        batch=batch,
+        heads=queries.heads,
+        kv_heads=keys.heads,
+        q_len=queries.tokens,
+        k_len=keys.tokens,
+        head_dim=queries.dim,
+        value_dim=value_dim,
+        scale=given["scale"],
+        is_causal=given["is_causal"],
+        align=given["align"],
+        window=(left, right),
+        softcap=given["softcap"],
+        dropout_p=given["dropout_p"],
+        deterministic=given["deterministic"],
+        options=frozenset(options),
+        precision=given["precision"],
+        backend=given["backend"],
+    )
+
+
+_cached = functools.lru_cache(maxsize=1024)(_build)

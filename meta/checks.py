@@ -1,0 +1,159 @@
+"""The checks of shapes, dtypes, devices and option values. Each error names the argument."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from .call import BACKENDS, PRECISIONS
+
+Spec = tuple[Sequence[int], torch.dtype, torch.device]  # all that the checks need of a tensor
+
+MAX_HEAD_DIM = 576
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+INTEGERS = (torch.int32, torch.int64)
+
+_CHOICES = {
+    "precision": ("auto", *PRECISIONS),
+    "backend": ("auto", *BACKENDS),
+    "tensor_layout": ("HND", "NHD"),
+    "align": ("bottom_right", "top_left"),
+}
+_DIMENSIONS = {
+    "HND": ("batch", "heads", "tokens", "dim"),
+    "NHD": ("batch", "tokens", "heads", "dim"),
+    "packed": ("tokens", "heads", "dim"),
+}
+_DTYPES = {"attn_mask": (torch.bool, *FLOATS), "alibi_slopes": FLOATS, "sinks": FLOATS, "seed": (torch.int64,)}
+
+
+class Sizes(NamedTuple):
+    heads: int
+    tokens: int
+    dim: int
+    batch: int = 1
+
+
+def surely(condition: bool | torch.SymBool) -> bool:
+    """Whether a condition holds whatever the symbolic sizes turn out to be.
+
+    Asking adds no guard. A fault that depends on those sizes is left to the real op, which runs the same checks.
+    """
+    if isinstance(condition, bool):
+        return condition
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # imports sympy, which is slow
+
+    return statically_known_true(condition)
+
+
+def check_values(given: Mapping[str, Any]) -> None:
+    for name, choices in _CHOICES.items():
+        if given[name] not in choices:
+            raise ValueError(f"{name} is {given[name]!r}; it must be one of {', '.join(map(repr, choices))}")
+    if not 0 <= given["dropout_p"] < 1:
+        raise ValueError(f"dropout_p is {given['dropout_p']}; it must be at least 0 and below 1")
+    if not 0 <= given["softcap"] < math.inf:
+        raise ValueError(f"softcap is {given['softcap']}; it must be finite and positive, or 0 for none")
+    if given["scale"] is not None and not math.isfinite(given["scale"]):
+        raise ValueError(f"scale is {given['scale']}; it must be finite, or None for head_dim ** -0.5")
+    window = given["window_size"]
+    if window is not None and (len(window) != 2 or any(surely(side < -1) for side in window)):
+        raise ValueError(f"window_size is {window}; it must be (left, right), each at least 0, or -1 for unbounded")
+
+
+def check_inputs(q: Spec, k: Spec, v: Spec, layout: str) -> tuple[Sizes, Sizes, int]:
+    """The sizes of q, those of k, and v's last."""
+    _check_dtype("q", q, FLOATS)
+    names = _DIMENSIONS[layout]
+    sizes = []
+    for name, spec in ("q", q), ("k", k), ("v", v):
+        _check_like_q(name, spec, q[1], q[2])
+        if len(spec[0]) != len(names):
+            reason = "cu_seqlens_q and cu_seqlens_k" if layout == "packed" else f"tensor_layout={layout!r}"
+            raise ValueError(f"{name} has shape {tuple(spec[0])}; with {reason} it must be ({', '.join(names)})")
+        sizes.append(Sizes(**dict(zip(names, spec[0], strict=True))))
+        if surely(sizes[-1].dim < 1) or surely(sizes[-1].dim > MAX_HEAD_DIM):
+            raise ValueError(f"{name} has shape {tuple(spec[0])}; its last size must be from 1 to {MAX_HEAD_DIM}")
+    queries, keys, values = sizes
+    for name, spec, own, other, others, fields in (
+        ("k", k, keys, "q", queries, ("batch", "dim")),
+        ("v", v, values, "k", keys, ("batch", "heads", "tokens")),
+    ):
+        for field in fields:
+            if surely(getattr(own, field) != getattr(others, field)):
+                raise ValueError(
+                    f"{name} has shape {tuple(spec[0])}, read as ({', '.join(names)}); "
+                    f"its {field} must be {getattr(others, field)}, as in {other}"
+                )
+    if surely(queries.heads != 0) if surely(keys.heads == 0) else surely(queries.heads % keys.heads != 0):
+        raise ValueError(
+            f"k has shape {tuple(k[0])}, read as ({', '.join(names)}); its heads must divide q's {queries.heads}"
+        )
+    return queries, keys, values.dim
+
+
+def check_tensor_options(specs: Mapping[str, Spec], device: torch.device, queries: Sizes, keys: Sizes) -> int:
+    """The number of sequences."""
+    for name, spec in specs.items():
+        _check_dtype(name, spec, _DTYPES.get(name, INTEGERS))
+        _check_device(name, spec, device)
+    batch = _count_packed(specs) if "cu_seqlens_q" in specs or "cu_seqlens_k" in specs else queries.batch
+    allowed: dict[str, dict[str, tuple[int, ...]]] = {
+        "alibi_slopes": {"(heads,)": (queries.heads,), "(batch, heads)": (batch, queries.heads)},
+        "sinks": {"(heads,)": (queries.heads,)},
+        "cu_seqlens_k": {"that of cu_seqlens_q": (batch + 1,)},
+        "seqused_q": {"(batch,)": (batch,)},
+        "seqused_k": {"(batch,)": (batch,)},
+        "seed": {"one element": (1,)},
+    }
+    for name, shapes in allowed.items():
+        if name in specs and all(_differ(specs[name][0], shape) for shape in shapes.values()):
+            wanted = ", or ".join(f"{meaning} = {shape}" for meaning, shape in shapes.items())
+            raise ValueError(f"{name} has shape {tuple(specs[name][0])}; it must be {wanted}")
+    if "attn_mask" in specs:
+        shape, full = tuple(specs["attn_mask"][0]), (batch, queries.heads, queries.tokens, keys.tokens)
+        pairs = zip(reversed(shape), reversed(full), strict=False)
+        if len(shape) > 4 or any(surely(size != 1) and surely(size != target) for size, target in pairs):
+            raise ValueError(
+                f"attn_mask has shape {shape}; it must broadcast to (batch, heads, queries, keys) = {full}"
+            )
+    return batch
+
+
+def check_out(out: Spec, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
+    _check_like_q("out", out, dtype, device)
+    if _differ(out[0], shape):
+        raise ValueError(f"out has shape {tuple(out[0])}; it must be {tuple(shape)}: q's shape with v's last size")
+
+
+def _count_packed(specs: Mapping[str, Spec]) -> int:
+    for name, other in ("cu_seqlens_q", "cu_seqlens_k"), ("cu_seqlens_k", "cu_seqlens_q"):
+        if name not in specs:
+            raise ValueError(f"{name} is None; it must be given together with {other}")
+    if "attn_mask" in specs:
+        raise ValueError("attn_mask is given; it must be None with packed sequences (cu_seqlens_q and cu_seqlens_k)")
+    shape = tuple(specs["cu_seqlens_q"][0])
+    if len(shape) != 1 or surely(shape[0] == 0):
+        raise ValueError(f"cu_seqlens_q has shape {shape}; it must be (batch + 1,)")
+    return shape[0] - 1
+
+
+def _differ(shape: Sequence[int], other: Sequence[int]) -> bool:
+    return len(shape) != len(other) or any(surely(a != b) for a, b in zip(shape, other, strict=True))
+
+
+def _check_dtype(name: str, spec: Spec, allowed: tuple[torch.dtype, ...]) -> None:
+    if spec[1] not in allowed:
+        raise TypeError(f"{name} has dtype {spec[1]}; it must be one of {', '.join(map(str, allowed))}")
+
+
+def _check_device(name: str, spec: Spec, device: torch.device) -> None:
+    if spec[2] != device:
+        raise ValueError(f"{name} is on {spec[2]}; it must be on q's device, {device}")
+
+
+def _check_like_q(name: str, spec: Spec, dtype: torch.dtype, device: torch.device) -> None:
+    if spec[1] != dtype:
+        raise TypeError(f"{name} has dtype {spec[1]}; it must have q's dtype, {dtype}")
+    _check_device(name, spec, device)

@@ -1,0 +1,39 @@
+"""The checks of lengths that live in tensors, made only where reading them costs nothing or was asked for."""
+
+import os
+
+import torch
+from torch import Tensor
+
+from .call import Call, Tensors
+
+CHECK_VARIABLE = "TORCH_ATTN_OPS_CHECK"
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether the device's current stream is recording a CUDA graph, so that nothing can be read back."""
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def check_lengths(call: Call, tensors: Tensors) -> None:
+    if call.device.type == "cpu" or (os.environ.get(CHECK_VARIABLE) == "1" and not is_capturing(call.device)):
+        _check_side("q", call.q_len, tensors.cu_seqlens_q, tensors.seqused_q)
+        _check_side("k", call.k_len, tensors.cu_seqlens_k, tensors.seqused_k)
+
+
+def _check_side(side: str, tokens: int, bounds: Tensor | None, used: Tensor | None) -> None:
+    if bounds is not None:
+        wrong = (bounds < 0) | (bounds > tokens) | (bounds < bounds.cummax(0).values)
+        _refuse(f"cu_seqlens_{side}", bounds, wrong, f"never fall, and stay from 0 to the {tokens} tokens of {side}")
+    if used is not None:
+        wrong = (used < 0) | (used > (tokens if bounds is None else bounds.diff()))
+        _refuse(f"seqused_{side}", used, wrong, "be from 0 to the length of its sequence")
+
+
+def _refuse(name: str, values: Tensor, wrong: Tensor, rule: str) -> None:
+    if wrong.any():
+        index = int(wrong.nonzero()[0])
+        raise ValueError(f"{name}[{index}] is {int(values[index])}; it must {rule}")

@@ -1,0 +1,45 @@
+"""The outputs of a call. Real and fake ops allocate them here, so their strides agree: all are contiguous."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .call import Call, Tensors
+
+
+class Gradients(NamedTuple):
+    """One for each input that has a gradient, shaped like it; None where it is not wanted."""
+
+    q: Tensor | None
+    k: Tensor | None
+    v: Tensor | None
+    attn_mask: Tensor | None
+    sinks: Tensor | None
+
+
+def accumulator(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of scores, sums and lse."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def out_shape(call: Call) -> tuple[int, ...]:
+    if call.layout == "HND":
+        return call.batch, call.heads, call.q_len, call.value_dim
+    rows = call.q_len, call.heads, call.value_dim
+    return rows if call.layout == "packed" else (call.batch, *rows)
+
+
+def empty_outputs(call: Call, q: Tensor, with_lse: bool) -> tuple[Tensor, Tensor]:
+    """(out, lse). An lse that nobody wants has no elements."""
+    out = q.new_empty(out_shape(call))
+    if not with_lse:
+        return out, q.new_empty(0)
+    shape = (call.heads, call.q_len) if call.layout == "packed" else (call.batch, call.heads, call.q_len)
+    return out, q.new_empty(shape, dtype=accumulator(call.dtype))
+
+
+def empty_gradients(tensors: Tensors, wanted: Sequence[bool]) -> Gradients:
+    inputs = [getattr(tensors, name) for name in Gradients._fields]
+    return Gradients(*[x.new_empty(x.shape) if want else None for x, want in zip(inputs, wanted, strict=True)])

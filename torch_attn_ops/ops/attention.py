@@ -1,0 +1,157 @@
+"""The public attention ops. Each function's signature is its op's schema."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, get_args
+
+import torch
+from torch import Tensor
+from typing_extensions import TypedDict, Unpack
+
+from ..meta.arguments import Arguments, describe
+from . import inner
+from .autocast import register_autocast
+from .autograd import call_inner
+from .library import define, implement, parameters, schema_of
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Options(TypedDict, total=False):
+    """The keywords of every attention op, in the order of its schema. `Arguments` has their defaults."""
+
+    attn_mask: Tensor | None
+    dropout_p: float
+    is_causal: bool
+    scale: float | None
+    tensor_layout: str
+    align: str
+    window_size: Sequence[int] | None
+    softcap: float
+    alibi_slopes: Tensor | None
+    sinks: Tensor | None
+    cu_seqlens_q: Tensor | None
+    cu_seqlens_k: Tensor | None
+    seqused_q: Tensor | None
+    seqused_k: Tensor | None
+    deterministic: bool
+    backend: str
+
+
+class SageOptions(Options, total=False):
+    precision: str
+
+
+# For each public function and op: the function, and the arguments that its family fixes.
+PUBLIC: dict[object, tuple[Callable[..., Any], dict[str, Any]]] = {}
+
+
+def _draw_seed(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
+    # Drawn outside the opaque op, where the compiler sees it: otherwise two equal calls would be merged into one.
+    describe(q, k, v, Arguments(**options), traced=True)  # a bad call launches nothing, and leaves the generator alone
+    return torch.randint(2**62, (1,), device=q.device)
+
+
+def _composite(with_lse: bool, fixed: dict[str, Any]) -> Callable[..., Any]:
+    def composite(q: Tensor, k: Tensor, v: Tensor, out: Tensor | None = None, **options: Any) -> Any:
+        options.update(fixed)
+        if options.get("dropout_p"):
+            options["seed"] = _draw_seed(q, k, v, options)
+        if out is not None:
+            call_inner(inner.forward_out, q, k, v, out, **options)
+            return out
+        results = call_inner(inner.forward, q, k, v, with_lse, **options)
+        return results if with_lse else results[0]
+
+    return composite
+
+
+def _operator(**fixed: Any) -> Callable[[Function], Function]:
+    """Register the op that the function calls, and spell out the function's options for help() and inspect."""
+
+    def register(function: Function) -> Function:
+        name, signature = function.__name__, inspect.signature(function)
+        *tensors, options = signature.parameters.values()
+        names = list(get_args(options.annotation)[0].__annotations__)
+        with_lse, with_out = signature.return_annotation is not Tensor, "out" in signature.parameters
+        inputs = ", ".join(f"Tensor{'(a!)' if p.name == 'out' else ''} {p.name}" for p in tensors)
+        returns = "(Tensor out, Tensor lse)" if with_lse else "Tensor(a!)" if with_out else "Tensor"
+        op = define(name, f"({inputs}, *, {schema_of(names)}) -> {returns}")
+        implement(name, "CompositeImplicitAutograd", _composite(with_lse, fixed))
+        register_autocast(name, op)
+        vars(function)["__signature__"] = signature.replace(parameters=tensors + parameters(names))
+        PUBLIC.update(dict.fromkeys((function, op, op.overloadpacket), (function, fixed)))
+        return function
+
+    return register
+
+
+@_operator(precision="exact")
+def flash(q: Tensor, k: Tensor, v: Tensor, **options: Unpack[Options]) -> Tensor:
+    """Exact attention: products in the inputs' dtype, sums in fp32.
+
+    Args:
+        q: (B, H, Sq, D), in fp16, bf16, fp32 or fp64, with any strides.
+        k: (B, Hkv, Sk, D), where Hkv divides H.
+        v: (B, Hkv, Sk, Dv). D and Dv are from 1 to 576.
+        attn_mask: bool (True attends) or additive, broadcastable to (B, H, Sq, Sk) in both layouts.
+        dropout_p: the chance of dropping a probability, in [0, 1). Seeded from torch's generator.
+        is_causal: hide the keys after the one that a query is aligned with.
+        scale: multiplies q·k; D ** -0.5 by default.
+        tensor_layout: "HND", or "NHD" for (batch, tokens, heads, dim).
+        align: "bottom_right" aligns the last query with the last key, "top_left" the first with the first.
+        window_size: (left, right), how far a query sees on each side of its key; -1 is unbounded.
+        softcap: if positive, scores become softcap * tanh(score / softcap).
+        alibi_slopes: (H,) or (B, H); takes slope times distance off each score.
+        sinks: (H,) logits that join the softmax's denominator only.
+        cu_seqlens_q: (B + 1,) bounds of packed sequences; q, k and v are then (total, heads, dim).
+        cu_seqlens_k: the same for k and v.
+        seqused_q: (B,); only so many queries of each sequence count.
+        seqused_k: the same for k and v.
+        deterministic: ask for the same gradient bits on every run.
+        backend: "auto", "cuda", "triton" or "torch". A named one raises if it cannot serve the call.
+
+    Returns:
+        A contiguous tensor with q's layout and dtype, and last size Dv. A row that sees no key is zero.
+    """
+    out: Tensor = torch.ops.attn.flash(q, k, v, **options)
+    return out
+
+
+@_operator(precision="exact")
+def flash_with_lse(q: Tensor, k: Tensor, v: Tensor, **options: Unpack[Options]) -> tuple[Tensor, Tensor]:
+    """`flash`, and the natural log of each row's denominator: (B, H, Sq), or (H, total) when packed.
+
+    lse is fp32 (fp64 for fp64 inputs), has a gradient, and is -inf for a row with no key and no sink.
+    """
+    out, lse = torch.ops.attn.flash_with_lse(q, k, v, **options)
+    return out, lse
+
+
+@_operator()
+def sage(q: Tensor, k: Tensor, v: Tensor, **options: Unpack[SageOptions]) -> Tensor:
+    """Quantized attention. It takes the arguments of `flash`, and has the gradients of exact attention.
+
+    Args:
+        precision: "int8" multiplies Q and K in INT8, and P and V in 16 bits. "int8_fp8" multiplies P and V in FP8.
+            "exact" is `flash`. "auto" takes the fastest for the shape and device: short calls and the CPU are exact.
+    """
+    out: Tensor = torch.ops.attn.sage(q, k, v, **options)
+    return out
+
+
+@_operator()
+def sage_with_lse(q: Tensor, k: Tensor, v: Tensor, **options: Unpack[SageOptions]) -> tuple[Tensor, Tensor]:
+    """`sage`, and lse as `flash_with_lse` gives it."""
+    out, lse = torch.ops.attn.sage_with_lse(q, k, v, **options)
+    return out, lse
+
+
+@_operator()
+def sage_out(q: Tensor, k: Tensor, v: Tensor, out: Tensor, **options: Unpack[SageOptions]) -> Tensor:
+    """`sage`, written into `out`, which is returned. It has no gradient.
+
+    `out` has the result's shape and dtype and any strides. It may be q, and must not overlap another input or itself.
+    """
+    torch.ops.attn.sage_out(q, k, v, out, **options)
+    return out

@@ -1,0 +1,84 @@
+"""The inner ops' gradients, and errors for the derivatives that they do not have."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from ..meta.arguments import Arguments
+from ..meta.call import Tensors
+from ..meta.outputs import Gradients
+from . import inner
+from .library import LIBRARY, implement
+from .private import any_requires_grad, below_autograd, hide_from_dynamo, in_forward_ad
+
+_INPUTS = ("q", "k", "v", *Arguments._fields)  # of _Attention
+
+
+def call_inner(op: Any, *args: Any, **options: Any) -> Any:
+    """Call an inner op. Where autograd has nothing to do, skip its kernel: a trip into Python and back."""
+    if (torch.is_grad_enabled() and any_requires_grad(*args, **options)) or in_forward_ad():
+        return op(*args, **options)
+    with below_autograd():
+        return op(*args, **options)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, *values: Any) -> tuple[Tensor, Tensor]:
+        with below_autograd():
+            out, lse = inner.forward(q, k, v, True, *values)
+        options = Arguments(*values)._asdict()
+        ctx.save_for_backward(q, k, v, out, lse, *[options.pop(name) for name in Tensors._fields[3:]])
+        ctx.options = options
+        ctx.set_materialize_grads(False)
+        return out, lse
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+        q, k, v, out, lse, *rest = ctx.saved_tensors
+        options = dict(zip(Tensors._fields[3:], rest, strict=True), **ctx.options)
+        needed = dict(zip(_INPUTS, ctx.needs_input_grad, strict=True))
+        wanted = [needed[name] for name in Gradients._fields]
+        grad_out = torch.zeros_like(out) if grad_out is None else grad_out
+        gradients = Gradients(*inner.backward(q, k, v, out, lse, grad_out, grad_lse, wanted, **options))
+        return tuple(getattr(gradients, name) if need else None for name, need in needed.items())
+
+
+def _refuse_dual_tensors(*args: Any) -> None:
+    # Left alone, forward mode would take the tangent to be zero.
+    if in_forward_ad() and any(isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in args):
+        raise NotImplementedError("torch_attn_ops has no forward-mode derivatives (jvp, jacfwd); use reverse mode")
+
+
+def _forward(q: Tensor, k: Tensor, v: Tensor, with_lse: bool, *values: Any) -> Any:
+    _refuse_dual_tensors(q, k, v, *values)
+    if not (torch.is_grad_enabled() and any_requires_grad(q, k, v, *values)):
+        with below_autograd():
+            return inner.forward(q, k, v, with_lse, *values)
+    arguments = Arguments(*values)
+    if arguments.alibi_slopes is not None and arguments.alibi_slopes.requires_grad:
+        raise ValueError("alibi_slopes requires grad, but has no gradient; detach it, or pass the bias as attn_mask")
+    # The backward gets lse even from a program that was traced without gradients, and so never asked for it.
+    out, lse = _Attention.apply(q, k, v, *arguments)
+    return out, lse if with_lse else q.new_empty(0)
+
+
+def _forward_out(*args: Any) -> None:
+    _refuse_dual_tensors(*args)
+    for name, value in zip(("q", "k", "v", "out", *Arguments._fields), args, strict=False):
+        if torch.is_grad_enabled() and isinstance(value, Tensor) and value.requires_grad:
+            raise ValueError(f"{name} requires grad, but sage_out has no gradient; use sage, or torch.no_grad()")
+    with below_autograd():
+        inner.forward_out(*args)
+
+
+def _double_backward(ctx: Any, *grads: Tensor) -> NoReturn:
+    raise NotImplementedError("torch_attn_ops has no double backward: its gradients cannot be differentiated again")
+
+
+implement("_forward", "Autograd", _forward)
+implement("_forward_out", "Autograd", _forward_out)
+hide_from_dynamo(_Attention.backward)
+torch.library.register_autograd(inner.backward, _double_backward, lib=LIBRARY)

@@ -1,0 +1,35 @@
+"""Asks what a call would get, without making it."""
+
+import inspect
+from typing import Any
+
+from torch import Tensor
+
+from ..dispatch import Choice, choose
+from ..meta.arguments import Arguments, describe
+from .attention import PUBLIC
+from .autocast import autocast
+from .inner import check_destination
+from .private import traced_footprint
+
+
+def explain(op: object, /, *args: Any, **kwargs: Any) -> Choice:
+    """The back end and precision that `op(*args, **kwargs)` gets here and now, and why earlier back ends refuse it.
+
+    `op` is one of `torch.ops.attn` or the function of the same name. The answer has `.backend`, `.precision` and
+    `.refusals`, and prints well. Arguments that the op would reject raise the same error.
+    """
+    if op not in PUBLIC:
+        names = ", ".join(sorted({function.__name__ for function, _ in PUBLIC.values()}))
+        raise TypeError(f"op is {op!r}; it must be one of {names}, as a function or from torch.ops.attn")
+    function, fixed = PUBLIC[op]
+    options = inspect.signature(function).bind(*args, **kwargs).arguments
+    inputs = {name: options.pop(name) for name in ("q", "k", "v", "out") if name in options}
+    for name, value in inputs.items():
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name} is a {type(value).__name__}; it must be a tensor")
+    q, k, v = (autocast(inputs[name]) for name in "qkv")
+    call, tensors = describe(q, k, v, Arguments(**options, **fixed))
+    if "out" in inputs:
+        check_destination(call, tensors, inputs["out"], traced_footprint)
+    return choose(call)

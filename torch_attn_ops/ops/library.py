@@ -1,0 +1,52 @@
+"""The `attn` namespace, and schemas derived from Python annotations.
+
+Ops are registered on a plain Library: `torch.library.custom_op` imports Dynamo on an op's first call.
+"""
+
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+import torch.compiler.config
+from torch import Tensor
+
+from ..meta.arguments import Arguments
+from .private import hide_from_dynamo
+
+LIBRARY = torch.library.Library("attn", "FRAGMENT")
+
+_SCHEMA_TYPES: dict[object, str] = {
+    Tensor | None: "Tensor?",
+    bool: "bool",
+    float: "float",
+    float | None: "float?",
+    str: "str",
+    Sequence[int] | None: "SymInt[]?",
+}
+
+
+def parameters(names: Iterable[str]) -> list[inspect.Parameter]:
+    """The named `Arguments`, with their types and defaults, as keyword-only parameters."""
+    known = inspect.signature(Arguments).parameters
+    return [known[name].replace(kind=inspect.Parameter.KEYWORD_ONLY) for name in names]
+
+
+def schema_of(names: Iterable[str]) -> str:
+    """The named `Arguments`, as they are written in a schema."""
+    return ", ".join(f"{_SCHEMA_TYPES[p.annotation]} {p.name}={p.default!r}" for p in parameters(names))
+
+
+def define(name: str, schema: str) -> Any:
+    LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+    return getattr(torch.ops.attn, name).default
+
+
+def implement(name: str, key: str, kernel: Callable[..., Any]) -> None:
+    hide_from_dynamo(kernel)
+    LIBRARY.impl(name, kernel, key)
+
+
+def tag_compile_caches(version: str) -> None:
+    """Inductor's disk cache would go on running an older release's composites and gradient formulas."""
+    torch.compiler.config.cache_key_tag += f"+torch_attn_ops-{version}"

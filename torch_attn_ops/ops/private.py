@@ -1,0 +1,68 @@
+"""Every private PyTorch interface that the ops rely on."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from ..meta.overlap import Footprint
+
+below_autograd: Callable[[], Any] = torch._C._AutoDispatchBelowAutograd
+any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
+
+
+def in_forward_ad() -> bool:
+    """Whether dual tensors can exist just now."""
+    return forward_ad._current_level >= 0
+
+
+def without_key(key: str) -> Callable[[], Any]:
+    """Makes context managers under which the dispatcher skips a key."""
+    keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
+    return lambda: torch._C._ExcludeDispatchKeyGuard(keys)
+
+
+def hide_from_dynamo(kernel: Callable[..., Any]) -> None:
+    """Keep Dynamo out of a kernel and all that it calls, when the op runs eagerly inside a compiled function.
+
+    `torch.compiler.disable` does the same, but imports Dynamo, which takes seconds, and costs time on every call.
+    """
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(kernel.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def footprint(tensor: Tensor) -> Footprint:
+    return Footprint(0, tensor.data_ptr(), tensor.itemsize, tensor.shape, tensor.stride())
+
+
+def traced_footprint(tensor: Tensor) -> Footprint:
+    """Where a tensor lies in its storage, for the example that is being traced. Adds no guard.
+
+    One whose sizes depend on data counts as empty, which leaves its check to the real op.
+    """
+    numbers: list[Any] = [tensor.storage_offset(), *tensor.shape, *tensor.stride()]
+    offset, *rest = numbers = [n.node.hint if isinstance(n, torch.SymInt) else n for n in numbers]
+    if None in numbers:
+        return Footprint(0, 0, tensor.itemsize, (0,), (1,))
+    shape, strides = tuple(rest[: tensor.ndim]), tuple(rest[tensor.ndim :])
+    return Footprint(tensor.untyped_storage()._cdata, offset * tensor.itemsize, tensor.itemsize, shape, strides)
+
+
+def keep_offsets_in_inductor() -> None:
+    """Teach Inductor a view's symbolic storage offset, which it otherwise drops when an op writes to that view.
+
+    See https://github.com/pytorch/pytorch/issues/198068. This imports Inductor: call it only while tracing.
+    """
+    from torch._inductor import lowering
+    from torch._inductor.virtualized import V
+
+    def traced_offset(view: object) -> Any:
+        offset = V.graph.current_node.meta["val"]
+        return offset.node.expr if isinstance(offset, torch.SymInt) else offset
+
+    op = torch.ops.aten.sym_storage_offset.default
+    if op not in lowering.lowerings:
+        lowering.register_lowering(op, type_promotion_kind=None)(traced_offset)
