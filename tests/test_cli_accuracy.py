@@ -1,0 +1,97 @@
+import fractions
+
+import pytest
+import torch
+
+from torch_attn_ops import sage
+from torch_attn_ops.cli import reference
+
+from . import oracle
+from .cli import report, run
+
+
+def tensors(q_len=70, k_len=90):
+    generator = torch.Generator().manual_seed(0)
+    shapes = {"q": (2, 4, q_len, 64), "k": (2, 2, k_len, 64), "v": (2, 2, k_len, 64)}
+    return {name: torch.randn(shape, generator=generator).bfloat16() for name, shape in shapes.items()}
+
+
+def saved(path, contents):
+    torch.save(contents, path)
+    return path
+
+
+@pytest.mark.parametrize("lengths", [(70, 90), (90, 70)])
+@pytest.mark.parametrize("options", [{}, {"is_causal": True, "scale": -0.3}])
+def test_the_blocked_reference_equals_the_oracle(monkeypatch, lengths, options):
+    monkeypatch.setattr(reference, "BLOCK_SCORES", 1000)
+    q, k, v = tensors(*lengths).values()
+    expected, _ = oracle.attention(q, k, v, **options)
+    rows = torch.tensor([0, 33, 69])
+    torch.testing.assert_close(reference.attention(q, k, v, **options), expected)
+    torch.testing.assert_close(reference.attention(q, k, v, rows=rows, **options), expected[:, :, rows])
+
+
+@pytest.mark.parametrize("layout", ["HND", "NHD"])
+def test_errors_are_those_of_sage_against_the_oracle(tmp_path, device, layout):
+    stored = {name: x if layout == "HND" else x.transpose(1, 2).contiguous() for name, x in tensors().items()}
+    path = saved(tmp_path / "layer.pt", stored | {"causal": True, "scale": 0.2, "model": "ignored"})
+    (file,) = report("accuracy", path, "--layout", layout, "--backend", "torch")["files"]
+    q, k, v = (x.to(device) for x in tensors().values())
+    expected, _ = oracle.attention(q, k, v, is_causal=True, scale=0.2)
+    assert list(file["results"]) == ["exact", "int8", "int8_fp8"]
+    for precision, score in file["results"].items():
+        out = sage(q, k, v, is_causal=True, scale=0.2, precision=precision, backend="torch")
+        error = float((out - expected).abs().sum() / expected.abs().sum())
+        assert score == {"backend": "torch", "error": pytest.approx(error, rel=1e-2), "sage2_ratio": None}
+
+
+def test_the_mean_ratio_covers_the_files_that_have_sage2_error(tmp_path):
+    extras = [{"sage2_error": 0.01}, {"sage2_error": 0.04, "scale": 0.5}, {"scale": 1.0}]
+    found = report("accuracy", *(saved(tmp_path / f"{i}.pt", tensors() | extra) for i, extra in enumerate(extras)))
+    scores = [file["results"]["int8"] for file in found["files"]]
+    errors = [score["error"] for score in scores]
+    assert [score["sage2_ratio"] for score in scores] == [errors[0] / 0.01, errors[1] / 0.04, None]
+    assert found["mean"]["int8"]["error"] == pytest.approx(sum(errors) / 3)
+    assert found["mean"]["int8"]["sage2_ratio"] == pytest.approx(sum(errors[:2]) / 0.05)
+
+
+def test_a_bad_file_does_not_cost_the_others_their_rows(tmp_path):
+    result = run("accuracy", tmp_path / "[bold]gone.pt", saved(tmp_path / "[red]a.pt", tensors()), status=1)
+    assert "[red]a.pt" in result.stdout
+    assert result.stdout.count("%") == 3
+    assert "[bold]gone.pt" in result.stderr
+    assert "No such file" in result.stderr
+
+
+def test_a_back_end_that_refuses_gives_its_reason(tmp_path):
+    result = run("accuracy", saved(tmp_path / "a.pt", tensors()), "--backend", "cuda", "--device", "cpu", status=1)
+    assert "cuda refused" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"k": None}, "no tensor named k"),
+        ({"q": torch.ones(3, 4)}, "q has shape (3, 4)"),
+        ({"q": torch.ones(2, 4, 0, 64)}, "not be empty"),
+        ({"v": torch.ones(2, 2, 90, 64)}, "torch.float32"),
+        ({"q": torch.ones(2, 3, 70, 64).bfloat16()}, "heads"),
+        ({"v": torch.full((2, 2, 90, 64), torch.nan).bfloat16()}, "v holds NaN"),
+        ({"scale": "big"}, "scale is 'big'"),
+        ({"causal": "no"}, "causal is 'no'"),
+        ({"sage2_error": 0}, "sage2_error is 0"),
+        ({"extra": fractions.Fraction(1, 2)}, "only tensors and plain values"),
+    ],
+)
+def test_bad_contents(tmp_path, change, message):
+    assert message in run("accuracy", saved(tmp_path / "a.pt", tensors() | change), status=1).stderr
+
+
+def test_files_of_other_kinds(tmp_path):
+    whole = saved(tmp_path / "whole.pt", tensors()).read_bytes()
+    for contents in (b"", b"hello, world", b"J", whole[: len(whole) // 2]):
+        (tmp_path / "a.pt").write_bytes(contents)
+        assert "not a whole torch.save file" in run("accuracy", tmp_path / "a.pt", status=1).stderr
+    assert "holds a list" in run("accuracy", saved(tmp_path / "a.pt", [1]), status=1).stderr
+    assert str(tmp_path) in run("accuracy", tmp_path, status=1).stderr

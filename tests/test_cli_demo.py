@@ -1,0 +1,43 @@
+import re
+
+import pytest
+import torch
+
+from .cli import run, run_process
+
+ROW = re.compile(r"^(\S.*?) +(cuda|triton|torch|) +(exact|int8|int8_fp8) +([\d.]+)% +([\d.]+)% +([\d.]+) *$", re.M)
+
+
+def rows(output):
+    return {name: (backend, precision, *map(float, rest)) for name, backend, precision, *rest in ROW.findall(output)}
+
+
+def test_demo_shows_int8_on_a_cpu_that_has_no_compiler(tmp_path):
+    found = rows(run_process("demo", "--device", "cpu", CXX=tmp_path / "none", PATH=tmp_path))
+    assert found.pop("eager, with SDPA")[2] == 0
+    assert list(found) == ["eager", "compiled (aot_eager)", "exported"]
+    for backend, precision, attention_error, block_error, milliseconds in found.values():
+        assert (backend, precision) == ("torch", "int8")
+        assert 0.3 < attention_error < 2
+        assert block_error < attention_error
+        assert milliseconds > 0
+
+
+@pytest.mark.gpu
+def test_demo_runs_the_kernels_in_every_way_on_a_gpu():
+    found = rows(run_process("demo"))
+    del found["eager, with SDPA"]
+    assert list(found) == ["eager", "compiled (inductor)", "exported", "captured"]
+    hopper = torch.cuda.get_device_capability() == (9, 0)
+    for backend, precision, attention_error, _, _ in found.values():
+        assert backend == ("cuda" if hopper else "triton")
+        assert precision != "exact" or not hopper
+        assert attention_error < (5 if precision == "int8_fp8" else 2)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [(["--tokens", "0"], "tokens"), (["--device", "[gpu]"], "'[gpu]'"), (["--device", "cuda:99"], "torch sees")],
+)
+def test_bad_arguments(arguments, named):
+    assert named in run("demo", *arguments, status=2).stderr

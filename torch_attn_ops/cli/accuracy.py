@@ -1,0 +1,166 @@
+"""`accuracy`: each precision's error on tensors saved from a model."""
+
+import dataclasses
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Annotated, Any, Literal, NamedTuple
+
+import torch
+import typer
+from rich.console import Console
+from torch import Tensor
+
+from .. import explain, sage
+from ..meta.call import PRECISIONS
+from . import environment, options, reference
+from .console import complain, indented, percent, progress_bar, reason, stderr, stdout, table
+
+
+class Saved(NamedTuple):
+    """A file's contents, its tensors seen as (batch, heads, tokens, dim)."""
+
+    tensors: tuple[Tensor, ...]
+    options: dict[str, Any]
+    sage2_error: float | None
+
+
+@dataclass(frozen=True)
+class Score:
+    backend: str
+    error: float
+    sage2_ratio: float | None
+
+
+@dataclass(frozen=True)
+class FileReport:
+    path: str
+    sage2_error: float | None
+    results: dict[str, Score]  # by precision
+    faults: dict[str, str]  # why each of the other precisions, or the whole "file", has no result
+
+
+def accuracy(
+    files: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="FILE",
+            readable=False,
+            help="Written by torch.save: a dict with q, k and v, and optionally scale, causal and sage2_error.",
+        ),
+    ],
+    backend: options.Backend = "auto",
+    layout: Annotated[Literal["HND", "NHD"], typer.Option(help="Heads before tokens, or after them.")] = "HND",
+    device: options.Device = None,
+    as_json: options.Json = False,
+) -> None:
+    """Measure each precision's relative L1 error against float64, on saved q, k and v."""
+    where = options.use_device(device)
+    reports = []
+    with progress_bar("Measuring", len(files)) as advance:
+        for path in files:
+            reports.append(_measure(path, layout, where, backend))
+            advance()
+    means = _means(reports)
+    _show(stderr if as_json else stdout, reports, means)
+    if as_json:
+        body = {"files": [dataclasses.asdict(report) for report in reports]}
+        mean = {precision: dataclasses.asdict(score) for precision, score in means.items()}
+        print(json.dumps(environment.header(where) | body | {"mean": mean}, indent=2))
+    if not all(report.results for report in reports):
+        raise typer.Exit(1)
+
+
+def _load(path: Path, layout: str, device: torch.device) -> Saved:
+    with path.open("rb") as file:
+        try:
+            saved = torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:  # its parser raises whatever the first bad byte leads to
+            raise ValueError("it is not a whole torch.save file of only tensors and plain values") from error
+    if not isinstance(saved, dict):
+        raise ValueError(f"it holds a {type(saved).__name__}; it must hold a dict with q, k and v")
+    for name in "qkv":
+        tensor = saved.get(name)
+        if not isinstance(tensor, Tensor):
+            raise ValueError(f"it has no tensor named {name}")
+        if tensor.dim() != 4 or tensor.numel() == 0:
+            raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must have four dimensions and not be empty")
+    scale, causal, sage2_error = saved.get("scale"), saved.get("causal", False), saved.get("sage2_error")
+    if not isinstance(scale, int | float | None):
+        raise ValueError(f"scale is {scale!r}; it must be a number")
+    if not isinstance(causal, bool):
+        raise ValueError(f"causal is {causal!r}; it must be True or False")
+    if sage2_error is not None and not (isinstance(sage2_error, int | float) and 0 < sage2_error < math.inf):
+        raise ValueError(f"sage2_error is {sage2_error!r}; it must be a positive number")
+    tensors = [saved[name].to(device) for name in "qkv"]
+    explain(sage, *tensors, tensor_layout=layout, scale=scale, backend="torch")  # for the op's own checks
+    for name, tensor in zip("qkv", tensors, strict=True):
+        if not tensor.isfinite().all():
+            raise ValueError(f"{name} holds NaN or infinity")
+    heads_first = tuple(tensor if layout == "HND" else tensor.transpose(1, 2) for tensor in tensors)
+    return Saved(heads_first, {"scale": scale, "is_causal": causal}, sage2_error)
+
+
+@torch.no_grad()
+def _measure(path: Path, layout: str, device: torch.device, backend: str) -> FileReport:
+    try:
+        saved = _load(path, layout, device)
+    except (OSError, TypeError, ValueError) as error:
+        return FileReport(str(path), None, {}, {"file": reason(error)})
+    expected = reference.attention(*saved.tensors, **saved.options)
+    results, faults = {}, {}
+    for precision in PRECISIONS:
+        arguments: dict[str, Any] = saved.options | {"precision": precision, "backend": backend}
+        try:
+            choice = explain(sage, *saved.tensors, **arguments)
+        except ValueError as refusal:
+            faults[precision] = reason(refusal)
+            continue
+        l1 = reference.relative_l1(sage(*saved.tensors, **arguments), expected)
+        if math.isfinite(l1):
+            results[precision] = Score(choice.backend, l1, l1 / saved.sage2_error if saved.sage2_error else None)
+        else:
+            faults[precision] = "the error is not finite"
+    return FileReport(str(path), saved.sage2_error, results, faults)
+
+
+def _means(reports: list[FileReport]) -> dict[str, Score]:
+    """By precision. The ratio is that of the two mean errors, over the files that have SageAttention's."""
+    means = {}
+    for precision in PRECISIONS:
+        scored = [(report.results[precision], report.sage2_error) for report in reports if precision in report.results]
+        if scored:
+            pairs = [(score.error, theirs) for score, theirs in scored if theirs]
+            ratio = sum(ours for ours, _ in pairs) / sum(theirs for _, theirs in pairs) if pairs else None
+            scores = [score for score, _ in scored]
+            means[precision] = Score(_backends(scores), fmean(score.error for score in scores), ratio)
+    return means
+
+
+def _backends(scores: list[Score]) -> str:
+    return ", ".join(dict.fromkeys(score.backend for score in scores))
+
+
+def _show(console: Console, reports: list[FileReport], means: dict[str, Score]) -> None:
+    def row(label: str, scores: dict[str, Score]) -> list[str]:
+        return [label, _backends(list(scores.values())), *(_cell(scores.get(precision)) for precision in PRECISIONS)]
+
+    # Files go by their names alone unless two share one.
+    unique = len({Path(report.path).name for report in reports}) == len(reports)
+    rows = [row(Path(r.path).name if unique else r.path, r.results) for r in reports if r.results]
+    if rows:
+        console.print("Relative L1 error against float64", style="bold")
+        console.print(table(["file", "back end"], PRECISIONS, [*rows, row("mean", means)] if rows[1:] else rows))
+    if any(score.sage2_ratio is not None for score in means.values()):
+        console.print(indented("In brackets: as a multiple of SageAttention 2's error (sage2_error)."))
+    for report in reports:
+        for what, fault in report.faults.items():
+            complain(f"{report.path}: {fault}" if what == "file" else f"{report.path}, {what}: {fault}")
+
+
+def _cell(score: Score | None) -> str:
+    if score is None:
+        return ""
+    return percent(score.error) + ("" if score.sage2_ratio is None else f" ({score.sage2_ratio:.2f})")

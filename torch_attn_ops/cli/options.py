@@ -1,0 +1,27 @@
+"""The options that several commands share."""
+
+import re
+from typing import Annotated, Literal
+
+import torch
+import typer
+
+from .console import refuse
+
+Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default the GPU, if there is one.")]
+Backend = Annotated[Literal["auto", "cuda", "triton", "torch"], typer.Option(help="The back end of sage and flash.")]
+Json = Annotated[bool, typer.Option("--json", help="Write a JSON report to stdout, and the tables to stderr.")]
+
+
+def use_device(name: str | None) -> torch.device:
+    """The device that --device names. A GPU is made current, so that events and graphs are recorded on it."""
+    if name == "cpu" or (name is None and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    match = re.fullmatch(r"cuda(?::([0-9]+))?", name or "cuda")
+    if match is None:
+        refuse(f"--device is {name!r}; it must be cpu, cuda or cuda:N")
+    index, count = int(match[1] or 0), torch.cuda.device_count()
+    if index >= count:
+        refuse(f"--device is {name!r}, but torch sees {count} GPUs")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
