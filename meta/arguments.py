@@ -1,7 +1,7 @@
 """Turns a call's arguments into its checked description. Real and fake ops both start here."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -38,12 +38,18 @@ class Arguments(NamedTuple):
 
 
 _TENSOR_OPTIONS = Tensors._fields[3:]
-_PLAIN = Arguments._fields.index("attn_mask")  # the arguments before this one are hashable as they are
+_PLAIN = frozenset(Arguments._fields[: Arguments._fields.index("attn_mask")])  # these are hashable as they are
+
+
+def positional(options: Mapping[str, Any]) -> tuple[Any, ...]:
+    """Leading `Arguments`, enough to hold those that are given by name."""
+    arguments = Arguments(**options)
+    return arguments[: len(_PLAIN)] if _PLAIN.issuperset(options) else arguments
 
 
 def describe(q: Tensor, k: Tensor, v: Tensor, values: tuple[Any, ...], traced: bool = False) -> tuple[Call, Tensors]:
     """Check a call whose leading `Arguments` are `values`. Equal calls share one Call, unless they are traced."""
-    if len(values) <= _PLAIN:
+    if len(values) <= len(_PLAIN):
         tensors = Tensors(q, k, v)
     else:
         arguments = Arguments(*values)

@@ -2,9 +2,9 @@
 
 from .dispatch import probe
 from .ops import explain, flash, flash_with_lse, sage, sage_out, sage_with_lse
-from .ops.library import tag_compile_caches as _tag_compile_caches
+from .ops.private import tag_compile_caches as _tag_compile_caches
 
 __version__ = "0.1.0"
 __all__ = ["explain", "flash", "flash_with_lse", "probe", "sage", "sage_out", "sage_with_lse"]
 
-_tag_compile_caches(__version__)
+_tag_compile_caches(f"torch_attn_ops-{__version__}")

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 from typing_extensions import TypedDict, Unpack
 
-from ..meta.arguments import Arguments, describe
+from ..meta.arguments import describe, positional
 from . import inner
 from .autocast import register_autocast
-from .autograd import call_inner
+from .autograd import wants_derivatives
 from .library import define, implement, parameters, schema_of
+from .private import is_plain
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -48,19 +49,21 @@ PUBLIC: dict[object, tuple[Callable[..., Any], dict[str, Any]]] = {}
 
 def _draw_seed(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
     # Drawn outside the opaque op, where the compiler sees it: otherwise two equal calls would be merged into one.
-    describe(q, k, v, Arguments(**options), traced=True)  # a bad call launches nothing, and leaves the generator alone
+    describe(q, k, v, positional(options), traced=True)  # a bad call launches nothing, and leaves the generator alone
     return torch.randint(2**62, (1,), device=q.device)
 
 
 def _composite(with_lse: bool, fixed: dict[str, Any]) -> Callable[..., Any]:
-    def composite(q: Tensor, k: Tensor, v: Tensor, out: Tensor | None = None, **options: Any) -> Any:
+    def composite(keys: Any, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None = None, **options: Any) -> Any:
         options.update(fixed)
         if options.get("dropout_p"):
             options["seed"] = _draw_seed(q, k, v, options)
+        # Where nothing would see the inner op, two more trips through the dispatcher would double a call's host time.
+        direct = is_plain(keys) and not wants_derivatives(q, k, v, out, **options)
         if out is not None:
-            call_inner(inner.forward_out, q, k, v, out, **options)
+            (inner.run_forward_out if direct else inner.forward_out)(q, k, v, out, *positional(options))
             return out
-        results = call_inner(inner.forward, q, k, v, with_lse, **options)
+        results = (inner.run_forward if direct else inner.forward)(q, k, v, with_lse, *positional(options))
         return results if with_lse else results[0]
 
     return composite
@@ -77,7 +80,7 @@ def _operator(**fixed: Any) -> Callable[[Function], Function]:
         inputs = ", ".join(f"Tensor{'(a!)' if p.name == 'out' else ''} {p.name}" for p in tensors)
         returns = "(Tensor out, Tensor lse)" if with_lse else "Tensor(a!)" if with_out else "Tensor"
         op = define(name, f"({inputs}, *, {schema_of(names)}) -> {returns}")
-        implement(name, "CompositeImplicitAutograd", _composite(with_lse, fixed))
+        implement(name, "CompositeImplicitAutograd", _composite(with_lse, fixed), with_keyset=True)
         register_autocast(name, op)
         vars(function)["__signature__"] = signature.replace(parameters=tensors + parameters(names))
         PUBLIC.update(dict.fromkeys((function, op, op.overloadpacket), (function, fixed)))

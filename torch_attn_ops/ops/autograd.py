@@ -16,12 +16,8 @@ from .private import any_requires_grad, below_autograd, hide_from_dynamo, in_for
 _INPUTS = ("q", "k", "v", *Arguments._fields)  # of _Attention
 
 
-def call_inner(op: Any, *args: Any, **options: Any) -> Any:
-    """Call an inner op. Where autograd has nothing to do, skip its kernel: a trip into Python and back."""
-    if (torch.is_grad_enabled() and any_requires_grad(*args, **options)) or in_forward_ad():
-        return op(*args, **options)
-    with below_autograd():
-        return op(*args, **options)
+def wants_derivatives(*args: Any, **options: Any) -> bool:
+    return (torch.is_grad_enabled() and any_requires_grad(*args, **options)) or in_forward_ad()
 
 
 class _Attention(torch.autograd.Function):

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ..dispatch import Choice, choose
-from ..meta.arguments import Arguments, describe
+from ..meta.arguments import describe, positional
 from .attention import PUBLIC
 from .autocast import autocast
 from .inner import check_destination
@@ -29,7 +29,7 @@ def explain(op: object, /, *args: Any, **kwargs: Any) -> Choice:
         if not isinstance(value, Tensor):
             raise TypeError(f"{name} is a {type(value).__name__}; it must be a tensor")
     q, k, v = (autocast(inputs[name]) for name in "qkv")
-    call, tensors = describe(q, k, v, Arguments(**options, **fixed))
+    call, tensors = describe(q, k, v, positional(options | fixed))
     if "out" in inputs:
         check_destination(call, tensors, inputs["out"], traced_footprint)
     return choose(call)

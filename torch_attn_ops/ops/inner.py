@@ -25,7 +25,7 @@ def _define(name: str, own: str, returns: str, real: Callable[..., Any], traced:
     return op
 
 
-def _forward(q: Tensor, k: Tensor, v: Tensor, with_lse: bool, *values: Any) -> tuple[Tensor, Tensor]:
+def run_forward(q: Tensor, k: Tensor, v: Tensor, with_lse: bool, *values: Any) -> tuple[Tensor, Tensor]:
     call, tensors = describe(q, k, v, values)
     if call.options:
         check_lengths(call, tensors)
@@ -41,7 +41,7 @@ def check_destination(call: Call, tensors: Tensors, out: Tensor, locate: Callabl
     return check_overlap(locate(out), inputs)
 
 
-def _forward_out(q: Tensor, k: Tensor, v: Tensor, out: Tensor, *values: Any) -> None:
+def run_forward_out(q: Tensor, k: Tensor, v: Tensor, out: Tensor, *values: Any) -> None:
     call, tensors = describe(q, k, v, values)
     if call.options:
         check_lengths(call, tensors)
@@ -78,8 +78,8 @@ def _backward(
     return tuple(q.new_empty(0) if grad is None else grad for grad in gradients)
 
 
-forward = _define("_forward", "bool with_lse", "Tensor out, Tensor lse", _forward, fake.forward)
-forward_out = _define("_forward_out", "Tensor(a!) out", "", _forward_out, _traced_forward_out)
+forward = _define("_forward", "bool with_lse", "Tensor out, Tensor lse", run_forward, fake.forward)
+forward_out = _define("_forward_out", "Tensor(a!) out", "", run_forward_out, _traced_forward_out)
 # `wanted` and the results follow meta.outputs.Gradients. A gradient that is not wanted has no elements.
 backward = _define(
     "_backward",

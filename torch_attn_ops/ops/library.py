@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-import torch.compiler.config
 from torch import Tensor
 
 from ..meta.arguments import Arguments
@@ -42,11 +41,6 @@ def define(name: str, schema: str) -> Any:
     return getattr(torch.ops.attn, name).default
 
 
-def implement(name: str, key: str, kernel: Callable[..., Any]) -> None:
+def implement(name: str, key: str, kernel: Callable[..., Any], with_keyset: bool = False) -> None:
     hide_from_dynamo(kernel)
-    LIBRARY.impl(name, kernel, key)
-
-
-def tag_compile_caches(version: str) -> None:
-    """Inductor's disk cache would go on running an older release's composites and gradient formulas."""
-    torch.compiler.config.cache_key_tag += f"+torch_attn_ops-{version}"
+    LIBRARY.impl(name, kernel, key, with_keyset=with_keyset)

@@ -1,9 +1,12 @@
 """Every private PyTorch interface that the ops rely on."""
 
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.compiler.config
 from torch import Tensor
 from torch.autograd import forward_ad
 
@@ -18,9 +21,21 @@ def in_forward_ad() -> bool:
     return forward_ad._current_level >= 0
 
 
+def _keys(*names: str) -> torch._C.DispatchKeySet:
+    return functools.reduce(operator.or_, (torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, n)) for n in names))
+
+
+_PLAIN = {_keys(*keys).raw_repr() for kind in ("CPU", "CUDA") for keys in ([kind], [kind, f"Autograd{kind}"])}
+
+
+def is_plain(keys: torch._C.DispatchKeySet) -> bool:
+    """Whether only autograd lies between a call and its device: no tracer, mode, transform or tensor subclass."""
+    return keys.raw_repr() in _PLAIN
+
+
 def without_key(key: str) -> Callable[[], Any]:
     """Makes context managers under which the dispatcher skips a key."""
-    keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
+    keys = _keys(key)
     return lambda: torch._C._ExcludeDispatchKeyGuard(keys)
 
 
@@ -32,6 +47,14 @@ def hide_from_dynamo(kernel: Callable[..., Any]) -> None:
     frames = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(kernel.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def tag_compile_caches(tag: str) -> None:
+    """Add to what Inductor's disk cache hashes, or it would go on running an older release's composites."""
+    config: Any = torch.compiler.config
+    config.cache_key_tag += f"+{tag}"
+    # In newer releases of torch that assignment reaches this thread only.
+    config._config["cache_key_tag"].env_value_default = config.cache_key_tag
 
 
 def footprint(tensor: Tensor) -> Footprint:
