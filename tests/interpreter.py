@@ -5,6 +5,7 @@ Here torch converts them. It also rounds an FMA twice, which would hide the resi
 """
 
 import dataclasses
+import warnings
 
 import numpy as np
 import torch
@@ -71,18 +72,20 @@ def _repair_launches():
         interpreter._patch_lang,
         interpreter._patch_lang_tensor,
     )
-    patched_modules = set()
+    patched_packages = set()
 
     def quiet_launch(executor, *args, **kwargs):
-        patched_modules.clear()
-        with np.errstate(all="ignore"):
+        patched_packages.clear()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", RuntimeWarning)  # NumPy's, about infinities and NaN
             return launch(executor, *args, **kwargs)
 
     def patch_language_once(function):
         # The interpreter would walk all of triton.language again at every call of a device function.
-        if function.__module__ in patched_modules:
+        package = function.__module__.partition(".")[0]
+        if package in patched_packages:
             return None
-        patched_modules.add(function.__module__)
+        patched_packages.add(package)
         return patch_language(function)
 
     def patch_tensor_with_index(tensor, scope):

@@ -1,0 +1,14 @@
+"""What every launch has in common."""
+
+from typing import Any
+
+import torch
+
+from ...meta.device import Capabilities
+
+
+def launch(kernel: Any, device: Capabilities, programs: int, *arguments: Any, **options: Any) -> None:
+    """Run on the device's current stream. The grid has one axis, because the others stop at 65,535."""
+    with torch.cuda.device(device.device if device.device.type == "cuda" else -1):
+        # The kernels write out their FMAs. One that the compiler made up could keep x - max(x) from being zero.
+        kernel[(programs,)](*arguments, enable_fp_fusion=False, **options)
