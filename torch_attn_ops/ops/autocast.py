@@ -5,8 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..meta.overlap import check_overlap
+from .autograd import refuse_gradient
 from .library import implement
-from .private import without_key
+from .private import traced_footprint, without_key
 
 _DEVICE_TYPES = ("cpu", "cuda", "mps", "xpu")
 
@@ -27,9 +29,18 @@ def register_autocast(name: str, op: Any) -> None:
 def _register(name: str, op: Any, key: str) -> None:
     disabled = without_key(key)
 
-    def kernel(q: Tensor, k: Tensor, v: Tensor, *out: Tensor, **options: Any) -> Any:
+    def kernel(q: Tensor, k: Tensor, v: Tensor, out: Tensor | None = None, **options: Any) -> Any:
         inputs = autocast(q), autocast(k), autocast(v)
         with disabled():
-            return op(*inputs, *out, **options)
+            if out is None:
+                return op(*inputs, **options)
+            # The op sees only the copies.
+            check_overlap(
+                traced_footprint(out), {n: traced_footprint(x) for n, x in zip("qkv", (q, k, v), strict=True)}
+            )
+            if out.dtype == q.dtype != inputs[0].dtype:  # so that out may still be q
+                refuse_gradient(out=out)
+                return out.copy_(op(*inputs, inputs[0].new_empty(out.shape), **options))
+            return op(*inputs, out, **options)
 
     implement(name, key, kernel)

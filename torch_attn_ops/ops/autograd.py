@@ -61,11 +61,15 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, with_lse: bool, *values: Any) -> A
     return out, lse if with_lse else q.new_empty(0)
 
 
-def _forward_out(*args: Any) -> None:
-    _refuse_dual_tensors(*args)
-    for name, value in zip(("q", "k", "v", "out", *Arguments._fields), args, strict=False):
+def refuse_gradient(**arguments: Any) -> None:
+    for name, value in arguments.items():
         if torch.is_grad_enabled() and isinstance(value, Tensor) and value.requires_grad:
             raise ValueError(f"{name} requires grad, but sage_out has no gradient; use sage, or torch.no_grad()")
+
+
+def _forward_out(*args: Any) -> None:
+    _refuse_dual_tensors(*args)
+    refuse_gradient(**dict(zip(("q", "k", "v", "out", *Arguments._fields), args, strict=False)))
     with below_autograd():
         inner.forward_out(*args)
 

@@ -70,7 +70,7 @@ def _attend(call: Call, tensors: Tensors, part: Part) -> tuple[Tensor, Tensor]:
 
 
 def _counted_keys(call: Call, tensors: Tensors, part: Part) -> Tensor | None:
-    """A sequence's own keys, less those that a key mask hides from all the heads that share them, unless that is all."""
+    """A sequence's own keys, less those that a key mask hides from every head that shares them, unless that is all."""
     used = None if part.keys.unused is None else ~part.keys.unused
     if tensors.attn_mask is None:
         return used

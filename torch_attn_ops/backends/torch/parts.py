@@ -145,7 +145,8 @@ def _buckets(call: Call, queries: _Spans, keys: _Spans) -> Iterator[_Bucket]:
         fewest_queries, fewest_keys = (spans.total if spans.lengths is None else 0 for spans in (queries, keys))
         diagonals = fewest_keys - call.q_len, call.k_len - fewest_queries
         return iter([_Bucket(torch.arange(call.batch, device=call.device), call.q_len, call.k_len, diagonals)])
-    assert queries.lengths is not None and keys.lengths is not None
+    assert queries.lengths is not None
+    assert keys.lengths is not None
     return (_by_rank if is_capturing(call.device) else _by_length)(call, queries.lengths, keys.lengths)
 
 
