@@ -53,7 +53,7 @@ def quantize(call: Call, device: Capabilities, k: Tensor, v: Tensor) -> tuple[Qu
     statistics = k.new_empty((programs, 3, call.head_dim), dtype=torch.float32)
     inputs = strided(call.heads_first(k)), None if values is None else strided(call.heads_first(v))
     sizes = call.kv_heads, call.k_len, chunks, chunk_blocks, call.head_dim
-    launch(measure_chunks, device, programs, *inputs, statistics, *sizes, num_warps=4)
+    launch(measure_chunks, device, programs, *inputs, statistics, *sizes, num_warps=8)
     launch(quantize_chunks, device, programs, *inputs, statistics, keys, values, *sizes, num_warps=8, num_stages=2)
     return keys, values
 

@@ -1,0 +1,43 @@
+"""The Triton kernels compile for each card, fit it, and use its tensor cores. No GPU is needed."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+# The most that a block may ask for, in KB, from the CUDA programming guide's table of compute capabilities.
+SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+
+# Each precision's largest tiles on the cards with least shared memory, and Hopper's.
+VARIANTS = [
+    (80, "int8", 64, "float16"),
+    (86, "exact", 128, "float16"),
+    (86, "int8", 128, "bfloat16"),
+    (89, "int8_fp8", 128, "bfloat16"),
+    (90, "exact", 128, "bfloat16"),
+    (90, "int8", 128, "bfloat16"),
+    (90, "int8_fp8", 64, "float16"),
+    (100, "int8_fp8", 64, "bfloat16"),
+    (120, "exact", 64, "bfloat16"),
+    (120, "int8", 128, "float16"),
+]
+
+
+@pytest.mark.parametrize("arch", SHARED_MEMORY)
+def test_kernels_fit_the_card(arch):
+    variants = [variant for variant in VARIANTS if variant[0] == arch]
+    command = [sys.executable, "-m", "tests.triton_compiler", json.dumps(variants)]
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    reports = json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[1]))
+    for variant, report in zip(variants, reports, strict=True):
+        assert report["shared"] <= SHARED_MEMORY[arch] * 1024, variant
+        assert report["variants"] == report["launches"], f"other lengths recompile {variant}"
+        wanted = ["wgmma" if arch == 90 else "mma", "cp.async.bulk.tensor" if arch >= 90 else "cp.async.cg"]
+        wanted += [".s8.s8"] * (variant[1] != "exact" and arch != 100)
+        assert [text for text in wanted if text not in " ".join(report["instructions"])] == [], variant
+        assert not report["serialized"], variant

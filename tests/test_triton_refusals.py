@@ -1,0 +1,84 @@
+"""What the Triton back end refuses, and that it says why."""
+
+import dataclasses
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from torch_attn_ops import flash
+from torch_attn_ops.backends.triton import refusals
+from torch_attn_ops.meta.device import Capabilities
+
+from .cases import dense_call, random_qkv
+
+pytest.importorskip("triton")
+
+
+def card(arch):
+    return Capabilities(torch.device("cuda", 0), "Some Card", arch)
+
+
+@pytest.mark.parametrize(
+    ("changes", "arch", "reasons"),
+    [
+        ({}, 80, []),
+        ({"precision": "auto"}, 86, []),
+        ({"precision": "int8_fp8", "k_len": 2**30}, 89, []),
+        ({"precision": "int8_fp8"}, 86, ["int8_fp8 needs sm89 or newer, and the GPU is sm86"]),
+        ({}, 75, ["the GPU is sm75, older than sm80"]),
+        ({}, None, ["the device, Some Card, is not an NVIDIA GPU"]),
+        ({"dtype": torch.float32}, 90, ["the dtype is torch.float32, not torch.float16 or torch.bfloat16"]),
+        ({"head_dim": 96, "value_dim": 96}, 90, ["the head size is 96, not 64 or 128"]),
+        ({"value_dim": 128}, 90, ["v's head size, 128, differs from q's, 64"]),
+        ({"q_len": 2**30 + 1}, 90, ["a length of 1073741825 is over the limit of 1073741824"]),
+        ({"options": frozenset({"softcap", "sinks"})}, 90, ["sinks is not supported", "softcap is not supported"]),
+    ],
+)
+def test_reasons(changes, arch, reasons):
+    call = dense_call(*random_qkv("cpu", 4, 4)[:2], "exact")
+    assert refusals(dataclasses.replace(call, **changes), card(arch)) == reasons
+
+
+def test_a_refused_call_raises_when_the_back_end_is_named(device):
+    with pytest.raises(ValueError, match="triton refused: softcap is not supported"):
+        flash(*random_qkv(device, 4, 4), softcap=5.0, backend="triton")
+
+
+def test_cpu_tensors_need_the_interpreter(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with pytest.raises(ValueError, match="TRITON_INTERPRET=1"):
+        flash(*random_qkv("cpu", 4, 4), backend="triton")
+
+
+PROGRAM = """
+import sys
+{sabotage}
+import torch, torch_attn_ops
+assert sys.modules.get("triton") is None
+q = torch.ones(1, 1, 4, 64, dtype=torch.bfloat16)
+assert torch.equal(torch_attn_ops.flash(q, q, q, backend="torch"), q)
+try:
+    torch_attn_ops.flash(q, q, q, backend="triton")
+except ValueError as error:
+    print(error)
+"""
+
+
+@pytest.mark.parametrize(
+    ("sabotage", "reason"),
+    [
+        ("sys.modules['triton'] = None", "Triton is not installed"),
+        ("sys.path.insert(0, sys.argv[1])", "Triton does not work: OSError: libtriton.so is truncated"),
+        ("", "Triton's interpreter computes bf16 and FP8 wrongly"),
+    ],
+    ids=["missing", "broken", "unrepaired interpreter"],
+)
+def test_an_unusable_triton_is_a_refusal(tmp_path, sabotage, reason):
+    (tmp_path / "triton.py").write_text("raise OSError('libtriton.so is truncated')")
+    command = [sys.executable, "-c", PROGRAM.format(sabotage=sabotage), tmp_path]
+    environment = os.environ | {"TRITON_INTERPRET": "1"}
+    assert reason in subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[1], text=True)
