@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from torch_attn_ops import sage, sage_out
+from torch_attn_ops import dispatch, sage, sage_out
 from torch_attn_ops.meta.overlap import Footprint, check_overlap, overlap
 
 from .ops_helpers import bounds, qkv, randn
@@ -51,6 +51,14 @@ def test_into_the_q_slice_of_a_fused_buffer(device, wrap, slot):
         expected[:, :, slot] = sage(fused[:, :, slot], fused[:, :, 1 - slot], fused[:, :, 2], tensor_layout="NHD")
         run(fused)
         assert torch.equal(fused, expected)
+
+
+def test_q_is_written_without_a_copy(device, wrap, monkeypatch):
+    written = []
+    monkeypatch.setattr(dispatch, "forward", lambda call, tensors, out, lse: written.append(out.data_ptr()))
+    q, k, v = qkv(device)
+    wrap(lambda q, k, v: sage_out(q, k, v, q))(q, k, v)
+    assert written == [q.data_ptr()]
 
 
 def test_out_that_is_q_shifted(device, wrap):

@@ -8,6 +8,7 @@ from expecttest import assert_expected_inline
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 from torch.export import Dim
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import torch_attn_ops
 from torch_attn_ops import flash, flash_with_lse, sage, sage_with_lse
@@ -122,6 +123,12 @@ def test_dynamo_stays_out_of_an_op_that_runs_eagerly(device):
     torch.compile(traced, backend=counter)()
     assert counter.frame_count == 0
     assert inputs[0].grad is not None
+
+
+def test_the_eager_shortcut_hides_nothing_from_the_dispatcher(device):
+    q, k, v = qkv(device)
+    assert torch.equal(flash(torch._neg_view(q), k, v), flash(-q, k, v))
+    assert torch.ops.attn._forward.default in [node.target for node in make_fx(Attention())(q, k, v).graph.nodes]
 
 
 def test_compile_caches_hash_the_version_in_every_thread():

@@ -28,7 +28,7 @@ def explain(op: object, /, *args: Any, **kwargs: Any) -> Choice:
     for name, value in inputs.items():
         if not isinstance(value, Tensor):
             raise TypeError(f"{name} is a {type(value).__name__}; it must be a tensor")
-    q, k, v = (autocast(inputs[name]) for name in "qkv")
+    q, k, v = (autocast(inputs[name]) for name in ("q", "k", "v"))
     call, tensors = describe(q, k, v, positional(options | fixed))
     if "out" in inputs:
         check_destination(call, tensors, inputs["out"], traced_footprint)

@@ -41,7 +41,7 @@ def rounded_queries(q: Tensor) -> Tensor:
     """q @ rotation, as INT8 with one scale a row holds it."""
     q = _rotate(q.float())
     largest = q.abs().amax(-1, keepdim=True).clamp(min=SMALLEST_RANGE)
-    return (q * (INT8_MAX / largest)).round_() * (largest / INT8_MAX)
+    return q.mul_(INT8_MAX / largest).round_().mul_(largest / INT8_MAX)
 
 
 def rounded_keys(k: Tensor, counted: Tensor | None) -> tuple[Tensor, Tensor]:
