@@ -63,7 +63,7 @@ def rounded_weights(weights: Tensor, dtype: torch.dtype) -> Tensor:
     blocks = pad(weights, (0, -keys % size)).unflatten(-1, (-1, size))
     running = blocks.amax(-1).flip(-1).cummax(-1).values.flip(-1)[..., None]
     unit = running.clamp(min=SMALLEST_RANGE) / _PROBABILITY_SCALE
-    return (blocks / unit).to(dtype).to(weights.dtype).mul_(unit).flatten(-2)[..., :keys]
+    return blocks.div(unit).to(dtype).to(weights.dtype).mul_(unit).flatten(-2)[..., :keys]
 
 
 def _rotate(x: Tensor) -> Tensor:
