@@ -60,9 +60,9 @@ def rounded_weights(weights: Tensor, dtype: torch.dtype) -> Tensor:
     """Softmax's weights as a kernel rounds them: last block of keys first, against the largest weight so far."""
     keys = weights.shape[-1]
     size = min(keys, KEY_BLOCK)
-    blocks = pad(weights, (0, -keys % size)).unflatten(-1, (-1, size))
+    blocks: Tensor = pad(weights, (0, -keys % size)).unflatten(-1, (-1, size))
     running = blocks.amax(-1).flip(-1).cummax(-1).values.flip(-1)[..., None]
-    unit = running.clamp(min=SMALLEST_RANGE) / _PROBABILITY_SCALE
+    unit: Tensor = running.clamp(min=SMALLEST_RANGE) / _PROBABILITY_SCALE
     return blocks.div(unit).to(dtype).to(weights.dtype).mul_(unit).flatten(-2)[..., :keys]
 
 
