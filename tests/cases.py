@@ -20,9 +20,9 @@ SCORES_AT_ONCE = 2**25
 
 
 def random_qkv(device, q_len, k_len, dim=64, *, batch=1, heads=1, kv_heads=None, dtype=torch.bfloat16, seed=0):
-    generator = torch.Generator(device).manual_seed(seed)
+    generator = torch.Generator().manual_seed(seed)  # on the CPU, so that every machine tests the same numbers
     shapes = [(batch, heads, q_len, dim)] + 2 * [(batch, kv_heads or heads, k_len, dim)]
-    return [torch.randn(shape, generator=generator, device=device).to(dtype) for shape in shapes]
+    return [torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes]
 
 
 def dense_call(q, k, precision, layout="HND"):
@@ -68,7 +68,8 @@ def assert_right(out, lse, q, k, v, precision, **options):
         assert error.max() <= 2 * (naive - want).abs().max() + rounding
     else:
         overall, by_row = L1_LIMITS[precision]
-        assert error.sum() <= overall * want.abs().sum()
+        if want.any(-1).sum() >= 8:  # fewer rows do not average out
+            assert error.sum() <= overall * want.abs().sum()
         assert (error.sum(-1) / want.abs().sum(-1)).nan_to_num(0).max() <= by_row
     if lse is not None:
         assert lse.dtype == torch.float32

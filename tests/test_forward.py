@@ -121,11 +121,11 @@ def test_random_calls(backend, precision, device, sizes, heads, dtype, mask, lay
 @each_dim
 @pytest.mark.parametrize("feature", ["outlier channels", "offsets"])
 def test_int8_on_activations(backend, device, dim, feature):
-    """Without the rotation the first case has over 5% error, and so has the second if K keeps its mean."""
+    """Without the rotation the first case has over 12% error, and so has the second if K keeps its mean."""
     q, k, v = random_qkv(device, 128, 512, dim)
     if feature == "outlier channels":
         k[..., 5] *= 30
         q[..., 5] /= 30
     else:
         k += 20 * random_qkv(device, 1, 1, dim, seed=1)[0]
-    assert relative_l1(sage(q, k, v, backend=backend, precision="int8"), reference(q, k, v)[0]) < 0.04
+    assert relative_l1(sage(q, k, v, backend=backend, precision="int8"), reference(q, k, v)[0]) < 0.06

@@ -117,7 +117,7 @@ def test_small_weights_after_a_sink(backend, precision, device, dim):
     v = torch.ones_like(k)
     v[:, :, 0] = 0
     out = sage(q, k, v, scale=1.0, backend=backend, precision=precision)
-    assert relative_l1(out, reference(q, k, v, scale=1.0)[0]) < 0.1
+    assert relative_l1(out, reference(q, k, v, scale=1.0)[0]) < 0.05
 
 
 @pytest.mark.parametrize("score", [-120.0, -250_000.0, 250_000.0])

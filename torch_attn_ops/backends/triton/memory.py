@@ -1,6 +1,6 @@
 """How kernels address a (batch, head, row, column) tensor: through strides, or through a TMA descriptor."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import triton
 import triton.language as tl
@@ -19,7 +19,7 @@ class Strided(NamedTuple):
     row_stride: int
 
 
-Stream = Strided | TensorDescriptor
+Stream: TypeAlias = Strided | TensorDescriptor
 
 
 class Head(NamedTuple):
