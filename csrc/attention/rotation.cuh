@@ -1,0 +1,80 @@
+// The Hadamard rotation that Q and K get before they are rounded to INT8 (`rotation` in meta/quantized.py).
+//
+// The matrix is a Kronecker product. Its 16x16 factor is applied by the tensor cores, exactly, since its entries are
+// powers of two; the other factor only adds and subtracts values that one thread holds.
+#pragma once
+#include "attention/quantized.cuh"
+#include "ptx/mma.cuh"
+#include "ptx/warp.cuh"
+
+// Small enough that the rotation of a difference of finite rows is finite.
+constexpr float ROTATION_ENTRY = 0x1p-8f;
+
+DEVICE float rotation_factor(int from, int to) {
+  return __popc((from & to) ^ (from & from >> 1 & 0b101)) % 2 ? -ROTATION_ENTRY : ROTATION_ENTRY;
+}
+
+// Sixteen rotated rows, held by a warp: x[r][b][i] is channel 16b + 4t + i of row g + 8r, for lane t of quad g.
+template <Dtype TYPE, int DIM>
+struct RotatedRows {
+  static constexpr int BLOCKS = DIM / 16;
+  static_assert(DIM == 64 || DIM == 128);
+  // Takes x to the orthonormal rotation's units.
+  static constexpr float UNIT = (DIM == 64 ? 0.125f : 0.08838834764831845f) / ROTATION_ENTRY;
+
+  float x[2][BLOCKS][4];
+
+  // `load(b, a)` gives channels 16b onward as an A fragment. `start(b)` is added to the thread's four channels of
+  // that block once the 16x16 factor has been applied.
+  template <class Load, class Start>
+  DEVICE RotatedRows(Load load, Start start) {
+    // The factor's columns are dealt to the two products so that a thread ends up with four adjacent channels.
+    u32 factor[2][2];
+    const u32 g = quad(), t = quad_lane();
+    UNROLL for (int half = 0; half < 2; ++half) {
+      UNROLL for (int k = 0; k < 2; ++k) {
+        const int from = 8 * k + 2 * t, to = g / 2 * 4 + 2 * half + g % 2;
+        factor[half][k] = pack<TYPE>(rotation_factor(from, to), rotation_factor(from + 1, to));
+      }
+    }
+    UNROLL for (int b = 0; b < BLOCKS; ++b) {
+      u32 a[4];
+      load(b, a);
+      const float4 first = start(b);
+      float(&upper)[4] = x[0][b], (&lower)[4] = x[1][b];
+      upper[0] = lower[0] = first.x, upper[1] = lower[1] = first.y;
+      upper[2] = lower[2] = first.z, upper[3] = lower[3] = first.w;
+      mma_16x8x16<TYPE>(upper[0], upper[1], lower[0], lower[1], a, factor[0]);
+      mma_16x8x16<TYPE>(upper[2], upper[3], lower[2], lower[3], a, factor[1]);
+    }
+    UNROLL for (int r = 0; r < 2; ++r) {
+      UNROLL for (int i = 0; i < 4; ++i) mix_blocks(r, i);
+    }
+  }
+
+  // The largest magnitude among this thread's channels of row r, and at least the smallest range.
+  DEVICE float range(int r) const {
+    float largest = SMALLEST_RANGE / UNIT;
+    UNROLL for (int c = 0; c < 4 * BLOCKS; ++c) largest = max_nan(largest, fabsf(x[r][c / 4][c % 4]));
+    return largest;
+  }
+
+  // Rounds row r so that `range` becomes the largest INT8, and returns the scale.
+  DEVICE float quantize(int r, float range, u32 (&words)[BLOCKS]) const {
+    const float factor = __fdividef(INT8_LIMIT, range);
+    UNROLL for (int b = 0; b < BLOCKS; ++b) words[b] = pack_int8(x[r][b], factor);
+    return range * (UNIT / INT8_LIMIT);
+  }
+
+ private:
+  DEVICE void mix_blocks(int r, int i) {
+    UNROLL for (int b = 3; b < BLOCKS; b += 4) x[r][b][i] = -x[r][b][i];
+    UNROLL for (int step = 1; step < BLOCKS; step *= 2) {
+      UNROLL for (int b = 0; b < BLOCKS; ++b) {
+        if (b & step) continue;
+        const float first = x[r][b][i], second = x[r][b + step][i];
+        x[r][b][i] = first + second, x[r][b + step][i] = first - second;
+      }
+    }
+  }
+};

@@ -1,0 +1,41 @@
+// Warp-wide tensor-core instructions, and the loads that feed them (sm80 and newer).
+#pragma once
+#include "ptx/types.cuh"
+
+// Four 8x8 matrices of 16-bit elements; lane l gives the address of row l % 8 of matrix l / 8.
+// Lane t of quad g gets elements 2t and 2t + 1 of each matrix's row g, or of its column g if TRANSPOSED.
+template <bool TRANSPOSED = false>
+DEVICE void load_matrices(u32 (&m)[4], u32 address) {
+  if constexpr (TRANSPOSED) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                 : "r"(address)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                 : "r"(address)
+                 : "memory");
+  }
+}
+
+// c (16x8) += a (16x16) * b (16x8). c0 and c1 lie in the quad's row, c2 and c3 eight rows below.
+template <Dtype TYPE>
+DEVICE void mma_16x8x16(float& c0, float& c1, float& c2, float& c3, const u32 (&a)[4], const u32 (&b)[2]) {
+#define MMA(type)                                                                 \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32"               \
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"          \
+      : "+f"(c0), "+f"(c1), "+f"(c2), "+f"(c3)                                    \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if constexpr (TYPE == Dtype::bf16) MMA("bf16"); else MMA("f16");
+#undef MMA
+}
+
+// Starts copying 16 bytes to shared memory. Unless `valid`, it reads nothing and writes zeros.
+DEVICE void copy_async(void* shared, const void* global, bool valid) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
+               "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

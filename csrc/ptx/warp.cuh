@@ -1,0 +1,53 @@
+// Exchanges within a warp. In a tensor-core fragment the four threads of a quad share a row.
+#pragma once
+#include "ptx/math.cuh"
+
+constexpr u32 WHOLE_WARP = ~0u;
+
+// threadIdx.x, read afresh. The compiler would otherwise lift all that follows from it out of a resident block's
+// outer loop, and spill to keep it.
+DEVICE u32 thread() {
+  u32 index;
+  asm volatile("mov.u32 %0, %tid.x;" : "=r"(index));
+  return index;
+}
+
+DEVICE int lane() { return thread() % 32; }
+DEVICE int quad() { return lane() / 4; }
+DEVICE int quad_lane() { return thread() % 4; }
+
+DEVICE bool any_lane(bool condition) { return __any_sync(WHOLE_WARP, condition); }
+
+// Tells the compiler that all lanes hold the same value, which lets it use uniform registers and branches.
+DEVICE int uniform(int x) { return __shfl_sync(WHOLE_WARP, x, 0); }
+
+template <int LANES>
+DEVICE float max_over(float x) {
+  UNROLL for (int step = 1; step < LANES; step *= 2) x = max_nan(x, __shfl_xor_sync(WHOLE_WARP, x, step));
+  return x;
+}
+
+DEVICE float quad_sum(float x) {
+  x += __shfl_xor_sync(WHOLE_WARP, x, 1);
+  return x + __shfl_xor_sync(WHOLE_WARP, x, 2);
+}
+
+// Stores a row of which lane t of the quad holds word t of every 16 bytes. The quad transposes four words at a time,
+// so that each lane writes 16 adjacent bytes. The whole warp must call it.
+template <int WORDS>
+DEVICE void store_quad_row(char* row, u32 (&words)[WORDS], bool wanted = true) {
+  const int t = quad_lane();
+  UNROLL for (int at = 0; at < WORDS; at += 4) {
+    u32* w = words + at;
+    UNROLL for (int step = 1; step < 4; step *= 2) {
+      const bool upper = t & step;
+      UNROLL for (int i = 0; i < 4; ++i) {
+        if (i & step) continue;
+        const u32 traded = __shfl_xor_sync(WHOLE_WARP, upper ? w[i] : w[i + step], step);
+        w[i] = upper ? traded : w[i];
+        w[i + step] = upper ? w[i + step] : traded;
+      }
+    }
+    if (wanted) reinterpret_cast<uint4*>(row)[at + t] = {w[0], w[1], w[2], w[3]};
+  }
+}

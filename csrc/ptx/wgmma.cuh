@@ -1,0 +1,89 @@
+// Hopper's warpgroup-wide matrix products (sm90a).
+#pragma once
+#include "ptx/types.cuh"
+
+DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Waits until at most PENDING of the committed groups are still running.
+template <int PENDING>
+DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+
+// Keeps the compiler from moving work on these registers across a wgmma's start or its wait.
+template <class T, int N>
+DEVICE void pin(T (&registers)[N]) {
+  UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "+r"(reinterpret_cast<u32&>(registers[i]))::"memory");
+}
+
+template <int REGISTERS>
+DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS)); }
+
+template <int REGISTERS>
+DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS)); }
+
+// An operand in shared memory, in rows of SPAN bytes that are swizzled at that width.
+struct Operand {
+  u32 low, high;
+
+  // PANEL_BYTES is the distance to the next SPAN bytes of a row, which only a transposed operand needs.
+  template <int SPAN, int PANEL_BYTES = 16>
+  static DEVICE Operand at(const void* tile) {
+    static_assert(SPAN == 64 || SPAN == 128);
+    return {(shared_address(tile) & 0x3ffff) / 16 + (PANEL_BYTES / 16 << 16), 8 * SPAN / 16 | (SPAN == 128 ? 1u : 2u) << 30};
+  }
+  DEVICE Operand operator+(int bytes) const { return {low + bytes / 16, high}; }
+  DEVICE u64 bits() const {
+    u64 descriptor;
+    asm("mov.b64 %0, {%1, %2};" : "=l"(descriptor) : "r"(low), "r"(high));
+    return descriptor;
+  }
+};
+
+// d (64 x N) = a (64 x 32 bytes) * b (N x 32 bytes)^T, plus d if ADD. `a` is an Operand or four registers.
+// d is fp32, or int32 for INT8. Only a 16-bit b can be TRANSPOSED, that is, stored with N along its rows.
+template <int N>
+struct Wgmma;
+
+// Inline PTX has to name every register, so each N is spelt out once by these macros.
+#define WGMMA_D4(i) "+r"(d[i]), "+r"(d[i + 1]), "+r"(d[i + 2]), "+r"(d[i + 3])
+#define WGMMA_D16(i) WGMMA_D4(i), WGMMA_D4(i + 4), WGMMA_D4(i + 8), WGMMA_D4(i + 12)
+#define WGMMA_D_64 WGMMA_D16(0), WGMMA_D16(16)
+#define WGMMA_D_72 WGMMA_D_64, WGMMA_D4(32)
+#define WGMMA_D_128 WGMMA_D_64, WGMMA_D16(32), WGMMA_D16(48)
+#define WGMMA_D_136 WGMMA_D_128, WGMMA_D4(64)
+#define WGMMA_TEN(tens) ",%" #tens "0,%" #tens "1,%" #tens "2,%" #tens "3,%" #tens "4,%" #tens "5,%" #tens "6,%" #tens "7,%" #tens "8,%" #tens "9"
+#define WGMMA_SLOTS_64 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9" WGMMA_TEN(1) WGMMA_TEN(2) ",%30,%31"
+#define WGMMA_SLOTS_72 WGMMA_SLOTS_64 ",%32,%33,%34,%35"
+#define WGMMA_SLOTS_128 WGMMA_SLOTS_72 ",%36,%37,%38,%39" WGMMA_TEN(4) WGMMA_TEN(5) ",%60,%61,%62,%63"
+#define WGMMA_SLOTS_136 WGMMA_SLOTS_128 ",%64,%65,%66,%67"
+
+#define WGMMA_ASM(N, types, operands, ...)                                                  \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #N types " {" WGMMA_SLOTS_##N "}, " operands ";" \
+               : WGMMA_D_##N                                                                \
+               : "l"(b.bits()), "n"(int(ADD)), "n"(int(TRANSPOSED)), __VA_ARGS__)
+
+#define WGMMA_ANY_TYPE(N, operands, transposes, ...)                                                            \
+  if constexpr (TYPE == Dtype::fp16) WGMMA_ASM(N, "k16.f32.f16.f16", operands ", 1, 1, " transposes, __VA_ARGS__);   \
+  if constexpr (TYPE == Dtype::bf16) WGMMA_ASM(N, "k16.f32.bf16.bf16", operands ", 1, 1, " transposes, __VA_ARGS__); \
+  if constexpr (TYPE == Dtype::e4m3) WGMMA_ASM(N, "k32.f32.e4m3.e4m3", operands ", 1, 1", __VA_ARGS__);              \
+  if constexpr (TYPE == Dtype::int8) WGMMA_ASM(N, "k32.s32.s8.s8", operands, __VA_ARGS__)
+
+// The numbers are those of the operands that follow the N / 2 accumulators.
+#define WGMMA_DEFINE(N, B, ADDS, TRANS, A0, A1, A2, A3)                                                        \
+  template <>                                                                                                  \
+  struct Wgmma<N> {                                                                                            \
+    template <Dtype TYPE, bool ADD, bool TRANSPOSED = false>                                                   \
+    static DEVICE void run(u32* d, Operand a, Operand b) {                                                     \
+      WGMMA_ANY_TYPE(N, "%" #A0 ", %" #B ", %" #ADDS, "0, %" #TRANS, "l"(a.bits()));                           \
+    }                                                                                                          \
+    template <Dtype TYPE, bool ADD, bool TRANSPOSED = false>                                                   \
+    static DEVICE void run(u32* d, const u32* a, Operand b) {                                                  \
+      WGMMA_ANY_TYPE(N, "{%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, %" #B ", %" #ADDS, "%" #TRANS, "r"(a[0]),   \
+                     "r"(a[1]), "r"(a[2]), "r"(a[3]));                                                         \
+    }                                                                                                          \
+  }
+
+WGMMA_DEFINE(64, 32, 33, 34, 35, 36, 37, 38);
+WGMMA_DEFINE(72, 36, 37, 38, 39, 40, 41, 42);
+WGMMA_DEFINE(128, 64, 65, 66, 67, 68, 69, 70);
+WGMMA_DEFINE(136, 68, 69, 70, 71, 72, 73, 74);

@@ -1,0 +1,39 @@
+"""The probe's experiments: whether our kernels run on a device, and whether a CUDA graph records them."""
+
+import struct
+
+import torch
+
+from ...jit import JitError, driver
+from ...meta.device import Capabilities
+from . import arguments
+from .variants import Probe, load
+
+
+def run(device: Capabilities) -> tuple[str | None, str | None]:
+    """Why kernels do not run, and why capturing them is unsafe; None for each that works. Keeps no device memory."""
+    stream = torch.cuda.Stream(device.device)
+    with torch.cuda.stream(stream):
+        runs = torch.zeros(1, dtype=torch.int32, device=device.device)
+
+        def launch() -> None:
+            kernel = load(Probe(), "attn_probe", device, threads=1)
+            with driver.context(device.device.index):
+                kernel.launch(1, struct.pack("=Q", runs.data_ptr()), arguments.current_stream(device.device))
+
+        try:
+            launch()
+            if runs.item() != 1:
+                raise JitError("a test kernel was launched but did not run")
+        except JitError as error:
+            return str(error), "no kernel could be run to test it"
+        try:
+            with driver.context(device.device.index), driver.recorded(launch, stream.cuda_stream) as replay:
+                if runs.item() != 1:
+                    raise JitError("the kernel ran while it was being captured")
+                replay()
+                if runs.item() != 2:
+                    raise JitError("the kernel did not run when the graph was replayed")
+        except JitError as error:
+            return None, f"the probe's capture experiment failed: {error}"
+    return None, None

@@ -1,0 +1,7 @@
+"""Decides, when a call runs, which back end and precision serve it."""
+
+from .choice import Choice, choose
+from .probe import probe
+from .run import backward, forward
+
+__all__ = ["Choice", "backward", "choose", "forward", "probe"]

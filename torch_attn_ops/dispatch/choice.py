@@ -1,0 +1,88 @@
+"""The choice of back end: the first that has no reason to refuse."""
+
+import dataclasses
+import functools
+import importlib
+import os
+from dataclasses import dataclass
+from typing import cast
+
+import torch
+
+from ..backends import Backend
+from ..meta.call import BACKENDS, Call
+from ..meta.device import Capabilities
+from .precision import fastest_precision
+from .probe import probe
+
+BACKEND_VARIABLE = "TORCH_ATTN_OPS_BACKEND"
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What a call gets, and why each back end before that one refused it."""
+
+    call: Call  # with its back end and precision filled in
+    device: Capabilities
+    refusals: dict[str, list[str]]
+    warning: str | None  # set where the user would want to know that a slower back end runs
+
+    @property
+    def backend(self) -> str:
+        return self.call.backend
+
+    @property
+    def precision(self) -> str:
+        return self.call.precision
+
+    def __str__(self) -> str:
+        return f"{self.backend} back end, {self.precision} precision, on {self.device.device}{_listed(self.refusals)}"
+
+    __repr__ = __str__
+
+
+@functools.cache
+def backend_named(name: str) -> Backend:
+    return cast(Backend, importlib.import_module(f"..backends.{name}", __package__))
+
+
+def choose(call: Call) -> Choice:
+    """The back end and precision that the call gets here and now. Raises ValueError if a named back end refuses."""
+    wanted = (os.environ.get(BACKEND_VARIABLE) or "auto") if call.backend == "auto" else call.backend
+    device = probe(call.device)
+    return _choose(call, wanted, device, device.capture_fault is not None and _capturing(call.device))
+
+
+def _capturing(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+@functools.lru_cache(maxsize=1024)
+def _choose(call: Call, wanted: str, device: Capabilities, unsafe_capture: bool) -> Choice:
+    if wanted != "auto" and wanted not in BACKENDS:
+        raise ValueError(f"{BACKEND_VARIABLE} is {wanted!r}; it must be one of {('auto', *BACKENDS)}")
+    refusals: dict[str, list[str]] = {}
+    warning = None
+    for name in BACKENDS if wanted == "auto" else (wanted,):
+        reasons = backend_named(name).refusals(call, device)
+        if not reasons and name == "cuda" and unsafe_capture:
+            reasons = [f"the stream is capturing a CUDA graph, and {device.capture_fault}"]
+            warning = f"torch_attn_ops is not using its CUDA kernels: {reasons[0]}"
+        if not reasons and name == "triton" and wanted == "auto" and call.device.type == "cpu":
+            reasons = ["its interpreter runs only when the back end is named"]
+        if reasons:
+            refusals[name] = reasons
+            continue
+        if name == "torch" and wanted == "auto" and call.device.type != "cpu":
+            warning = f"torch_attn_ops is using its slow, plain PyTorch back end on {call.device}{_listed(refusals)}"
+        precision = fastest_precision(call, name, device) if call.precision == "auto" else call.precision
+        return Choice(dataclasses.replace(call, backend=name, precision=precision), device, refusals, warning)
+    named_by = "backend" if call.backend == wanted else BACKEND_VARIABLE
+    raise ValueError(f"{named_by}={wanted!r} cannot serve this call{_listed(refusals)}")
+
+
+def _listed(refusals: dict[str, list[str]]) -> str:
+    return "".join(f"\n  {name} refused: {reason}" for name, reasons in refusals.items() for reason in reasons)

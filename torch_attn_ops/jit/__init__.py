@@ -1,0 +1,24 @@
+"""Compiles CUDA source with NVRTC, caches the result on disk and launches it. Knows nothing of attention."""
+
+import importlib
+from types import ModuleType
+from typing import Any
+
+
+class JitError(RuntimeError):
+    """NVRTC or the CUDA driver is missing, or has refused a request."""
+
+
+def binding(name: str) -> ModuleType:
+    """`cuda.bindings.<name>`, imported on first use so that the package works without it."""
+    try:
+        return importlib.import_module(f"cuda.bindings.{name}")
+    except ImportError as error:
+        raise JitError(f"the cuda-bindings package cannot be imported: {error}") from error
+
+
+def checked(result: tuple[Any, ...]) -> Any:
+    """The value in a binding's (status, value) result."""
+    if result[0]:
+        raise JitError(f"CUDA answered {result[0].name}")
+    return result[1] if len(result) == 2 else result[1:]

@@ -1,0 +1,51 @@
+"""CUDA source to machine code. Needs no GPU and no toolkit."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from . import JitError, binding, checked
+
+
+class Program(NamedTuple):
+    """Everything that decides the machine code, but for the compiler's version."""
+
+    name: str
+    source: str
+    headers: Mapping[str, str]  # by the name under which they are included
+    arch: str  # "sm_90a"
+
+    @property
+    def flags(self) -> list[str]:
+        return [f"-arch={self.arch}", "-std=c++17", "--ptxas-options=-v"]
+
+
+class Compiled(NamedTuple):
+    cubin: bytes
+    log: str  # holds ptxas's count of registers and spills
+
+
+def version() -> str:
+    nvrtc = binding("nvrtc")
+    try:
+        major, minor = checked(nvrtc.nvrtcVersion())
+    except (RuntimeError, OSError) as error:  # the bindings load the library on the first call
+        raise JitError(f"NVRTC cannot be loaded: {error}") from error
+    return f"{major}.{minor}"
+
+
+def compile_program(program: Program) -> Compiled:
+    nvrtc = binding("nvrtc")
+    names, texts = [name.encode() for name in program.headers], [text.encode() for text in program.headers.values()]
+    handle = checked(nvrtc.nvrtcCreateProgram(program.source.encode(), program.name.encode(), len(names), texts, names))
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(handle, len(program.flags), [flag.encode() for flag in program.flags])
+        buffer = bytearray(checked(nvrtc.nvrtcGetProgramLogSize(handle)))
+        checked(nvrtc.nvrtcGetProgramLog(handle, buffer))
+        log = buffer.decode(errors="replace").rstrip("\0\n")
+        if status:
+            raise JitError(f"NVRTC {version()} cannot compile {program.name} for {program.arch}: {log}")
+        cubin = bytearray(checked(nvrtc.nvrtcGetCUBINSize(handle)))
+        checked(nvrtc.nvrtcGetCUBIN(handle, cubin))
+        return Compiled(bytes(cubin), log)
+    finally:
+        nvrtc.nvrtcDestroyProgram(handle)
