@@ -21,7 +21,7 @@ DEVICE void dequantize(float* rows, const float (&weight)[2], const QuantizedVal
   const float2* scales = reinterpret_cast<const float2*>(values.scale + kv_batch_head * DIM) + quad_lane();
   const float2* centers = reinterpret_cast<const float2*>(values.center + kv_batch_head * DIM) + quad_lane();
   UNROLL for (int i = 0; i < DIM / 2; i += 2) {
-    const float2 scale = __ldg(scales + i / 4 * 4), center = __ldg(centers + i / 4 * 4);
+    const float2 scale = scales[i / 4 * 4], center = centers[i / 4 * 4];
     if (weight[row_of(i)] == 0) continue;
     rows[i] = fmaf(rows[i], scale.x, center.x), rows[i + 1] = fmaf(rows[i + 1], scale.y, center.y);
   }

@@ -4,6 +4,7 @@
 // `attn_quantize` joins the chunks, in a fixed order, and rounds one KEY_BLOCK. K's blocks precede V's in both grids.
 #include "attention/problem.cuh"
 #include "attention/rotation.cuh"
+#include "ptx/grid.cuh"
 
 constexpr int THREADS = 256, DIM = Config::head_dim;
 constexpr int PIECES = DIM / 8;                    // 16-byte pieces in a row
@@ -86,6 +87,7 @@ DEVICE void for_each_piece(const QuantizeParams& p, const Rows& rows, const Part
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 4) attn_statistics(const __grid_constant__ QuantizeParams p) {
+  let_next_grid_start();
   const Part part(p, blockIdx.x, p.chunks);
   if (part.of_values) {
     Tally<LOWEST> lowest;
@@ -105,7 +107,7 @@ template <Statistic S>
 DEVICE float joined(const QuantizeParams& p, const Part& part) {
   float total = neutral<S>();
   UNROLL for (int chunk = 0; chunk < Config::most_chunks; ++chunk) {
-    total = join<S>(total, chunk < p.chunks ? __ldg(p.partial(part.batch_head, chunk, S) + threadIdx.x) : neutral<S>());
+    total = join<S>(total, chunk < p.chunks ? p.partial(part.batch_head, chunk, S)[threadIdx.x] : neutral<S>());
   }
   return total;
 }
@@ -115,22 +117,20 @@ using Block = uint4[KEY_BLOCK][PIECES + 1];
 
 // Each warp rotates 16 keys; the block then agrees on one scale.
 DEVICE void quantize_keys(const QuantizeParams& p, const Part& part, const Block& block, i64 block_index, int keys) {
-  __shared__ __align__(16) float mean[DIM], start[DIM], ranges[THREADS / 32];
+  __shared__ __align__(16) float start[DIM], ranges[THREADS / 32];
   const int channel = threadIdx.x, warp = threadIdx.x / 32;
   if (channel < DIM) {
-    mean[channel] = joined<MEAN>(p, part);
-    if (part.index == 0) p.keys.mean[i64(part.batch_head) * DIM + channel] = mean[channel];
-    __syncwarp();
-    float rotated = 0;
-    UNROLL for (int c = 0; c < 16; ++c) rotated += mean[channel / 16 * 16 + c] * rotation_factor(c, channel % 16);
-    start[channel] = -rotated;
+    const float mean = joined<MEAN>(p, part);
+    if (part.index == 0) p.keys.mean[i64(part.batch_head) * DIM + channel] = mean;
+    start[channel] = -rotate_lanes(mean);
   }
   await_copies();
   __syncthreads();
 
+  const uint4* row = &block[16 * warp + threadIdx.x % 16][threadIdx.x / 16 % 2];
   const RotatedRows<Config::dtype, DIM> rows(
-      [&](int b, u32(&a)[4]) { load_matrices(a, shared_address(&block[16 * warp + lane() % 16][2 * b + lane() / 16])); },
-      [&](int b) { return reinterpret_cast<const float4*>(start)[4 * b + quad_lane()]; });
+      [&](int b, u32(&a)[4]) { load_matrices(a, shared_address(row + 2 * b)); },
+      [&](int b) { return reinterpret_cast<const float4*>(start)[4 * b + threadIdx.x % 4]; });
   const int key = 16 * warp + quad();
   float range = max_over<32>(max_nan(key < keys ? rows.range(0) : 0, key + 8 < keys ? rows.range(1) : 0));
   if (lane() == 0) ranges[warp] = range;
@@ -139,8 +139,7 @@ DEVICE void quantize_keys(const QuantizeParams& p, const Part& part, const Block
 
   UNROLL for (int r = 0; r < 2; ++r) {
     u32 words[DIM / 16];
-    const float scale = rows.quantize(r, range, words);
-    UNROLL for (int b = 0; b < DIM / 16; ++b) words[b] = key + 8 * r < keys ? words[b] : 0;
+    const float scale = rows.quantize(r, range, words, key + 8 * r < keys);
     store_quad_row(p.keys.data + (block_index * KEY_BLOCK + key + 8 * r) * DIM, words);
     if (r == 0 && threadIdx.x == 0) p.keys.scale[block_index] = scale;
   }
@@ -162,14 +161,15 @@ DEVICE void quantize_values(const QuantizeParams& p, const Part& part, const Blo
   await_copies();
   __syncthreads();
 
+  const int limit = keys - 2 * quad_lane();
   for (int piece = threadIdx.x / 32; piece < PIECES; piece += THREADS / 32) {
     const int channel = 8 * piece + quad();
     const float center = centers[channel], factor = factors[channel];
-    auto scaled = [&](float x, int key) { return key < keys - 2 * quad_lane() ? (x - center) * factor : 0; };
+    auto scaled = [&](float x, int key) { return key < limit ? (x - center) * factor : 0; };
     u32 words[KEY_BLOCK / 16];
     UNROLL for (int first = 0; first < KEY_BLOCK; first += 32) {
       u32 pairs[4];
-      load_matrices<true>(pairs, shared_address(&block[first + lane()][piece]));
+      load_matrices<true>(pairs, shared_address(&block[first + threadIdx.x % 32][piece]));
       UNROLL for (int half = 0; half < 2; ++half) {
         const int key = first + 16 * half;
         const float2 a = unpack<Config::dtype>(pairs[2 * half]), b = unpack<Config::dtype>(pairs[2 * half + 1]);
@@ -188,11 +188,13 @@ attn_quantize(const __grid_constant__ QuantizeParams p) {
   const Part part(p, gridDim.x - 1 - blockIdx.x, blocks);
   const int keys = min(KEY_BLOCK, p.length - part.index * KEY_BLOCK), piece = threadIdx.x % PIECES;
   const Rows& rows = part.of_values ? p.v : p.k;
-  const char* first = rows.row(part.batch, part.head, part.index * KEY_BLOCK) + 16 * piece;
-  UNROLL for (int i = 0; i < KEY_BLOCK / ROWS_AT_ONCE; ++i) {
+  const char* source = rows.row(part.batch, part.head, part.index * KEY_BLOCK + threadIdx.x / PIECES) + 16 * piece;
+  UNROLL for (int i = 0; i < KEY_BLOCK / ROWS_AT_ONCE; ++i, source += ROWS_AT_ONCE * rows.token_stride) {
     const int key = i * ROWS_AT_ONCE + threadIdx.x / PIECES;
-    copy_async(&block[key][piece], first + min(key, keys - 1) * rows.token_stride, key < keys);
+    copy_async(&block[key][piece], source, key < keys);
   }
+  await_previous_grid();
+  let_next_grid_start();
   const i64 block_index = i64(part.batch_head) * blocks + part.index;
   if (part.of_values) quantize_values(p, part, block, block_index, keys);
   else quantize_keys(p, part, block, block_index, keys);

@@ -10,8 +10,28 @@
 // Small enough that the rotation of a difference of finite rows is finite.
 constexpr float ROTATION_ENTRY = 0x1p-8f;
 
-DEVICE float rotation_factor(int from, int to) {
-  return __popc((from & to) ^ (from & from >> 1 & 0b101)) % 2 ? -ROTATION_ENTRY : ROTATION_ENTRY;
+// The sign of an entry of the 16x16 factor.
+DEVICE constexpr bool is_negative(u32 from, u32 to) { return 0x6996 >> ((from & to) ^ (from & from >> 1 & 0b101)) & 1; }
+
+// The factor times 16 fp32 channels, which 16 adjacent lanes hold.
+DEVICE float rotate_lanes(float x) {
+  const u32 channel = lane() % 16;
+  x *= is_negative(channel, 0) ? -ROTATION_ENTRY : ROTATION_ENTRY;
+  UNROLL for (int step = 1; step < 16; step *= 2) x = __shfl_xor_sync(WHOLE_WARP, x, step) + (channel & step ? -x : x);
+  return x;
+}
+
+// Word K of the factor's B fragment for one HALF of its columns. They are dealt to the halves so that a thread ends
+// up with four adjacent channels.
+template <Dtype TYPE, int HALF, int K>
+DEVICE u32 factor_word(u32 lane) {
+  auto negative_lanes = [](int element) {
+    u32 lanes = 0;
+    for (u32 l = 0; l < 32; ++l) lanes |= u32(is_negative(8 * K + l % 4 * 2 + element, l / 8 * 4 + 2 * HALF + l / 4 % 2)) << l;
+    return lanes;
+  };
+  constexpr u32 LOW = negative_lanes(0), HIGH = negative_lanes(1);
+  return pack<TYPE>(ROTATION_ENTRY, ROTATION_ENTRY) | (LOW >> lane & 1) << 15 | HIGH >> lane << 31;
 }
 
 // Sixteen rotated rows, held by a warp: x[r][b][i] is channel 16b + 4t + i of row g + 8r, for lane t of quad g.
@@ -28,15 +48,9 @@ struct RotatedRows {
   // that block once the 16x16 factor has been applied.
   template <class Load, class Start>
   DEVICE RotatedRows(Load load, Start start) {
-    // The factor's columns are dealt to the two products so that a thread ends up with four adjacent channels.
-    u32 factor[2][2];
-    const u32 g = quad(), t = quad_lane();
-    UNROLL for (int half = 0; half < 2; ++half) {
-      UNROLL for (int k = 0; k < 2; ++k) {
-        const int from = 8 * k + 2 * t, to = g / 2 * 4 + 2 * half + g % 2;
-        factor[half][k] = pack<TYPE>(rotation_factor(from, to), rotation_factor(from + 1, to));
-      }
-    }
+    const u32 l = lane();
+    const u32 factor[2][2] = {{factor_word<TYPE, 0, 0>(l), factor_word<TYPE, 0, 1>(l)},
+                              {factor_word<TYPE, 1, 0>(l), factor_word<TYPE, 1, 1>(l)}};
     UNROLL for (int b = 0; b < BLOCKS; ++b) {
       u32 a[4];
       load(b, a);
@@ -59,9 +73,9 @@ struct RotatedRows {
     return largest;
   }
 
-  // Rounds row r so that `range` becomes the largest INT8, and returns the scale.
-  DEVICE float quantize(int r, float range, u32 (&words)[BLOCKS]) const {
-    const float factor = __fdividef(INT8_LIMIT, range);
+  // Rounds row r so that `range` becomes the largest INT8, and returns the scale. Padding becomes zero.
+  DEVICE float quantize(int r, float range, u32 (&words)[BLOCKS], bool exists = true) const {
+    const float factor = exists ? __fdividef(INT8_LIMIT, range) : 0;
     UNROLL for (int b = 0; b < BLOCKS; ++b) words[b] = pack_int8(x[r][b], factor);
     return range * (UNIT / INT8_LIMIT);
   }

@@ -14,41 +14,56 @@ template <int KEYS, Dtype PRODUCT, Dtype WEIGHT>
 struct Softmax {
   static constexpr int SCORES = KEYS / 2, WEIGHT_WORDS = SCORES * bytes_of(WEIGHT) / 4;
 
-  // A weight is 2^SHIFT * exp(score - top), and `top` may lag the row's maximum by SLACK before it is raised.
+  // A weight is 2^SHIFT * exp(score - top), and `top` may lag the row's maximum until that has
+  // grown by 2^SLACK.
   // FP8 and fp16 weights then reach the top of their range. bf16 weights stay small, so that no sum of finite
   // values overflows.
   static constexpr float SHIFT = WEIGHT == Dtype::bf16 ? -32 : 7;
-  static constexpr float SLACK = (WEIGHT == Dtype::e4m3 ? 1.8f : 8.f) * LN_2;
+  static constexpr float SLACK = WEIGHT == Dtype::e4m3 ? 1.8f : 8.f;
   // From here on one fused multiply-add no longer cancels the largest score against `top` well enough.
   static constexpr float LARGE = 0x1p14f;
 
   float top[2] = {-infinity(), -infinity()};
-  float sum[2] = {0, 0};  // this thread's part. FP8 weights are summed by the tensor cores instead, once rounded
-  float decay[2];         // if `raised`, what the last step asks earlier results to be multiplied by
-  bool raised;
+  float sum[2] = {0, 0};  // this thread's part
 
-  // Replaces a tile of products by their weights, then calls `done`, in the same basic block so that its work fills
-  // the gaps between the exponentials. score = product * factor. If `masked`, a row sees its first visible(row) keys.
-  template <class Visible, class Done>
-  DEVICE void step(u32 (&tile)[SCORES], const float (&factor)[2], bool masked, Visible visible, Done done) {
-    raised = false;
-    if (!masked && track_products(tile, factor)) {
-      float slope[2], offset[2];
-      UNROLL for (int r = 0; r < 2; ++r) slope[r] = factor[r] * LOG2_E, offset[r] = fmaf(top[r], -LOG2_E, SHIFT);
-      exponentiate(tile, [&](int i) { return fmaf(product(tile[i]), slope[row_of(i)], offset[row_of(i)]); });
-      done();
-    } else {
-      float score[SCORES], best[2] = {-infinity(), -infinity()}, base[2];
-      const int first_key = 2 * quad_lane(), limit[2] = {visible(0) - first_key, visible(1) - first_key};
-      UNROLL for (int i = 0; i < SCORES; ++i) {
-        const int r = row_of(i);
-        score[i] = key_of(i) < limit[r] ? __fmul_rn(product(tile[i]), factor[r]) : -infinity();
-        best[r] = fmaxf(best[r], score[i]);
+  // Replaces a tile of products by their weights; score = product * factor. If `masked`, row r sees only its first
+  // visible(r) keys, and factors may be negative. If the tops move, rescale(decay) must bring earlier results along.
+  //
+  // Most tiles leave the tops where they are, and run straight through with one vote.
+  template <class Visible, class Rescale>
+  DEVICE void step(u32 (&tile)[SCORES], const float (&factor)[2], bool masked, Visible visible, Rescale rescale) {
+    float slope[2], offset[2], best[2];  // a weight is 2^(product * slope + offset)
+    bool unusual = masked;
+    UNROLL for (int r = 0; r < 2; ++r) {
+      slope[r] = factor[r] * LOG2_E, offset[r] = fmaf(top[r], -LOG2_E, SHIFT);
+      unusual |= fabsf(top[r]) >= LARGE;
+    }
+    UNROLL for (int r = 0; r < 2; ++r) {
+      best[r] = largest_product(tile, r);
+      unusual |= fmaf(best[r], slope[r], offset[r]) > SHIFT + SLACK;
+    }
+    if (__builtin_expect(any_lane(unusual), false)) {
+      const float earlier[2] = {top[0], top[1]};
+      UNROLL for (int r = 0; r < 2; ++r) best[r] = fmaxf(best[r] * factor[r], top[r]);
+      if (any_lane(masked | (fmaxf(fabsf(best[0]), fabsf(best[1])) >= LARGE))) {
+        subtract_tops(tile, factor, visible);
+        // Differences in fixed point cannot hold a NaN, so the slope carries it.
+        UNROLL for (int r = 0; r < 2; ++r) slope[r] = fmaf(factor[r], 0, LOG2_E / FIXED_ONE), offset[r] = SHIFT;
+      } else {
+        UNROLL for (int r = 0; r < 2; ++r) top[r] = max_over<4>(best[r]), offset[r] = fmaf(top[r], -LOG2_E, SHIFT);
       }
-      raise(best);
-      UNROLL for (int r = 0; r < 2; ++r) base[r] = finite_top(r);
-      exponentiate(tile, [&](int i) { return fmaf(score[i] - base[row_of(i)], LOG2_E, SHIFT); });
-      done();
+      const float decay[2] = {decay_since(0, earlier[0]), decay_since(1, earlier[1])};
+      sum[0] *= decay[0], sum[1] *= decay[1];
+      rescale(decay);
+    }
+    UNROLL for (int i = 0; i < SCORES; ++i) {
+      const int r = row_of(i);
+      const float weight = fast_exp2(fmaf(product(tile[i]), slope[r], offset[r]));
+      // FP8 weights are summed by the tensor cores, once rounded. But with no chain through the loop, ptxas makes
+      // all the conversions before the first exponential instead of in the gaps between them.
+      if (WEIGHT != Dtype::e4m3) sum[r] += weight;
+      else if (i % 4 == 0) sum[0] += weight;
+      tile[i] = __float_as_uint(weight);
     }
   }
 
@@ -71,52 +86,44 @@ struct Softmax {
   DEVICE float log_sum_exp(int r, float total) const { return fmaf(log2f(total * exp2f(-SHIFT)), LN_2, top[r]); }
 
  private:
+  // Integer products are replaced by integers, in these units.
+  static constexpr float FIXED_ONE = PRODUCT == Dtype::int8 ? 0x1p15f : 1;
+
   static DEVICE float product(u32 bits) { return PRODUCT == Dtype::int8 ? float(int(bits)) : __uint_as_float(bits); }
 
   // A row that has seen no key has no maximum, and all its weights are exp(-inf - 0).
   DEVICE float finite_top(int r) const { return top[r] == -infinity() ? 0 : top[r]; }
 
   static DEVICE float largest_product(const u32 (&tile)[SCORES], int r) {
-    if constexpr (PRODUCT == Dtype::int8) {
-      int best = max(int(tile[2 * r]), int(tile[2 * r + 1]));
-      UNROLL for (int i = 2 * r + 4; i < SCORES; i += 4) best = max(max(best, int(tile[i])), int(tile[i + 1]));
-      return best;
-    } else {
-      float even = product(tile[2 * r]), odd = product(tile[2 * r + 1]);
-      UNROLL for (int i = 2 * r + 4; i < SCORES; i += 4) {
-        even = fmaxf(even, product(tile[i])), odd = fmaxf(odd, product(tile[i + 1]));
+    auto largest = [&](auto value) {
+      auto early = max(value(2 * r), value(2 * r + 1)), late = max(value(2 * r + 4), value(2 * r + 5));
+      UNROLL for (int i = 2 * r + 8; i < SCORES; i += 8) {
+        early = max(max(early, value(i)), value(i + 1)), late = max(max(late, value(i + 4)), value(i + 5));
       }
-      return fmaxf(even, odd);
-    }
+      return max(early, late);
+    };
+    if constexpr (PRODUCT == Dtype::int8) return largest([&](int i) { return int(tile[i]); });
+    else return largest([&](int i) { return __uint_as_float(tile[i]); });
   }
 
-  // Keeps `top` within SLACK of an unmasked tile, given factors that are not negative. Most tiles change nothing, and
-  // cost one vote. Declines, for the whole warp, if a top is LARGE.
-  DEVICE bool track_products(const u32 (&tile)[SCORES], const float (&factor)[2]) {
-    const float best[2] = {largest_product(tile, 0) * factor[0], largest_product(tile, 1) * factor[1]};
-    const bool exceeded = fmaxf(best[0] - top[0], best[1] - top[1]) > SLACK;
-    if (!any_lane(exceeded | (fmaxf(fabsf(top[0]), fabsf(top[1])) >= LARGE))) return true;
-    if (any_lane(fmaxf(fabsf(fmaxf(best[0], top[0])), fabsf(fmaxf(best[1], top[1]))) >= LARGE)) return false;
-    raise(best);
-    return true;
-  }
-
-  DEVICE void raise(const float (&best)[2]) {
-    raised = true;
-    UNROLL for (int r = 0; r < 2; ++r) {
-      const float earlier = top[r];
-      top[r] = max_over<4>(fmaxf(earlier, best[r]));
-      decay[r] = decay_since(r, earlier);
-      sum[r] *= decay[r];
-    }
-  }
-
-  template <class Exponent>
-  DEVICE void exponentiate(u32 (&tile)[SCORES], Exponent exponent) {
+  // The way that suits any tile: masks the scores, raises the tops, and leaves score - top in place of each product.
+  template <class Visible>
+  DEVICE void subtract_tops(u32 (&tile)[SCORES], const float (&factor)[2], Visible visible) {
+    const int first_key = 2 * quad_lane(), limit[2] = {visible(0) - first_key, visible(1) - first_key};
     UNROLL for (int i = 0; i < SCORES; ++i) {
-      const float weight = fast_exp2(exponent(i));
-      if constexpr (WEIGHT != Dtype::e4m3) sum[row_of(i)] += weight;
-      tile[i] = __float_as_uint(weight);
+      const int r = row_of(i);
+      float score = __fmul_rn(product(tile[i]), factor[r]);
+      // In place: a select makes ptxas keep two copies of the tile, and spill.
+      asm volatile("{.reg .pred hidden; setp.le.s32 hidden, %1, %2; @hidden mov.b32 %0, 0xff800000;}"
+          : "+f"(score) : "r"(limit[r]), "r"(key_of(i)));
+      top[r] = fmaxf(top[r], score), tile[i] = __float_as_uint(score);
+    }
+    top[0] = max_over<4>(top[0]), top[1] = max_over<4>(top[1]);
+    const float base[2] = {finite_top(0), finite_top(1)};
+    UNROLL for (int i = 0; i < SCORES; ++i) {
+      const float difference = __uint_as_float(tile[i]) - base[row_of(i)];
+      // The weight of -128 is exactly zero.
+      tile[i] = PRODUCT == Dtype::int8 ? rounded(fmaxf(difference, -128), FIXED_ONE) - ROUNDED_ZERO : __float_as_uint(difference);
     }
   }
 };

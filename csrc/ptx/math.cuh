@@ -59,10 +59,13 @@ DEVICE u32 pack_e4m3(float a, float b, float c, float d) {
   return word;
 }
 
-// x * factor, which must lie within INT8's range, rounded to nearest. Adding 1.5 * 2^23 leaves the integer in the
-// low bits of a float, at a fraction of the cost of a conversion.
+// ROUNDED_ZERO plus the integer nearest to x * factor, which must lie within 2^22 of zero. Adding 1.5 * 2^23 leaves
+// it in the low bits of a float, at a fraction of the cost of a conversion.
+constexpr u32 ROUNDED_ZERO = 0x4b400000;
+DEVICE u32 rounded(float x, float factor) { return __float_as_uint(fmaf(x, factor, 0x1.8p23f)); }
+
+// x * factor must lie within INT8's range.
 DEVICE u32 pack_int8(const float (&x)[4], float factor) {
-  u32 bits[4];
-  UNROLL for (int i = 0; i < 4; ++i) bits[i] = __float_as_uint(fmaf(x[i], factor, 0x1.8p23f));
-  return __byte_perm(__byte_perm(bits[0], bits[1], 0x40), __byte_perm(bits[2], bits[3], 0x40), 0x5410);
+  auto pair = [&](int i) { return __byte_perm(rounded(x[i], factor), rounded(x[i + 1], factor), 0x40); };
+  return __byte_perm(pair(0), pair(2), 0x5410);
 }

@@ -39,7 +39,7 @@ struct Operand {
   }
 };
 
-// d (64 x N) = a (64 x 32 bytes) * b (N x 32 bytes)^T, plus d if ADD. `a` is an Operand or four registers.
+// d (64 x N) = a (64 x 32 bytes) * b (N x 32 bytes)^T, plus d if `add`. `a` is an Operand or four registers.
 // d is fp32, or int32 for INT8. Only a 16-bit b can be TRANSPOSED, that is, stored with N along its rows.
 template <int N>
 struct Wgmma;
@@ -57,28 +57,29 @@ struct Wgmma;
 #define WGMMA_SLOTS_128 WGMMA_SLOTS_72 ",%36,%37,%38,%39" WGMMA_TEN(4) WGMMA_TEN(5) ",%60,%61,%62,%63"
 #define WGMMA_SLOTS_136 WGMMA_SLOTS_128 ",%64,%65,%66,%67"
 
-#define WGMMA_ASM(N, types, operands, ...)                                                  \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #N types " {" WGMMA_SLOTS_##N "}, " operands ";" \
+#define WGMMA_ASM(N, ADD, types, operands, ...)                                                  \
+  asm volatile("{.reg .pred add; setp.ne.b32 add, %" #ADD ", 0;"                            \
+               "wgmma.mma_async.sync.aligned.m64n" #N types " {" WGMMA_SLOTS_##N "}, " operands ";}" \
                : WGMMA_D_##N                                                                \
-               : "l"(b.bits()), "n"(int(ADD)), "n"(int(TRANSPOSED)), __VA_ARGS__)
+               : "l"(b.bits()), "r"(int(add)), "n"(int(TRANSPOSED)), __VA_ARGS__)
 
-#define WGMMA_ANY_TYPE(N, operands, transposes, ...)                                                            \
-  if constexpr (TYPE == Dtype::fp16) WGMMA_ASM(N, "k16.f32.f16.f16", operands ", 1, 1, " transposes, __VA_ARGS__);   \
-  if constexpr (TYPE == Dtype::bf16) WGMMA_ASM(N, "k16.f32.bf16.bf16", operands ", 1, 1, " transposes, __VA_ARGS__); \
-  if constexpr (TYPE == Dtype::e4m3) WGMMA_ASM(N, "k32.f32.e4m3.e4m3", operands ", 1, 1", __VA_ARGS__);              \
-  if constexpr (TYPE == Dtype::int8) WGMMA_ASM(N, "k32.s32.s8.s8", operands, __VA_ARGS__)
+#define WGMMA_ANY_TYPE(N, ADD, operands, transposes, ...)                                                            \
+  if constexpr (TYPE == Dtype::fp16) WGMMA_ASM(N, ADD, "k16.f32.f16.f16", operands ", 1, 1, " transposes, __VA_ARGS__);   \
+  if constexpr (TYPE == Dtype::bf16) WGMMA_ASM(N, ADD, "k16.f32.bf16.bf16", operands ", 1, 1, " transposes, __VA_ARGS__); \
+  if constexpr (TYPE == Dtype::e4m3) WGMMA_ASM(N, ADD, "k32.f32.e4m3.e4m3", operands ", 1, 1", __VA_ARGS__);              \
+  if constexpr (TYPE == Dtype::int8) WGMMA_ASM(N, ADD, "k32.s32.s8.s8", operands, __VA_ARGS__)
 
 // The numbers are those of the operands that follow the N / 2 accumulators.
-#define WGMMA_DEFINE(N, B, ADDS, TRANS, A0, A1, A2, A3)                                                        \
+#define WGMMA_DEFINE(N, B, ADD, TRANS, A0, A1, A2, A3)                                                        \
   template <>                                                                                                  \
   struct Wgmma<N> {                                                                                            \
-    template <Dtype TYPE, bool ADD, bool TRANSPOSED = false>                                                   \
-    static DEVICE void run(u32* d, Operand a, Operand b) {                                                     \
-      WGMMA_ANY_TYPE(N, "%" #A0 ", %" #B ", %" #ADDS, "0, %" #TRANS, "l"(a.bits()));                           \
+    template <Dtype TYPE, bool TRANSPOSED = false>                                                   \
+    static DEVICE void run(u32* d, Operand a, Operand b, bool add) {                                                  \
+      WGMMA_ANY_TYPE(N, ADD, "%" #A0 ", %" #B ", add", "0, %" #TRANS, "l"(a.bits()));                           \
     }                                                                                                          \
-    template <Dtype TYPE, bool ADD, bool TRANSPOSED = false>                                                   \
-    static DEVICE void run(u32* d, const u32* a, Operand b) {                                                  \
-      WGMMA_ANY_TYPE(N, "{%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, %" #B ", %" #ADDS, "%" #TRANS, "r"(a[0]),   \
+    template <Dtype TYPE, bool TRANSPOSED = false>                                                   \
+    static DEVICE void run(u32* d, const u32* a, Operand b, bool add) {                                               \
+      WGMMA_ANY_TYPE(N, ADD, "{%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, %" #B ", add", "%" #TRANS, "r"(a[0]),   \
                      "r"(a[1]), "r"(a[2]), "r"(a[3]));                                                         \
     }                                                                                                          \
   }

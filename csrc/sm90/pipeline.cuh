@@ -29,15 +29,15 @@ struct Ring {
 };
 
 // The computing warpgroups take turns at the tensor cores, so that one's softmax runs beside another's products.
-template <int GROUPS, bool ON>
+template <int GROUPS>
 struct Turns {
   int group;
 
   DEVICE explicit Turns(int group) : group(group) {
     if (group == GROUPS - 1) pass();
   }
-  DEVICE void take() const { if (ON) named_sync<2 * GROUP_THREADS>(1 + group); }
-  DEVICE void pass() const { if (ON) named_arrive<2 * GROUP_THREADS>(group == GROUPS - 1 ? 1 : 2 + group); }
+  DEVICE void take() const { named_sync<2 * GROUP_THREADS>(1 + group); }
+  DEVICE void pass() const { named_arrive<2 * GROUP_THREADS>(group == GROUPS - 1 ? 1 : 2 + group); }
 };
 
 template <int GROUPS>

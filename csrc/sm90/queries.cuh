@@ -40,9 +40,8 @@ struct Queries {
 
   DEVICE void start_scores(u32 (&scores)[KEY_BLOCK / 2], const typename Shared::Keys& keys) const {
     wgmma_fence();
-    Wgmma<KEY_BLOCK>::run<C::score_type, false>(scores, operand(0), keys.columns(0));
-    UNROLL for (int step = 1; step < STEPS; ++step) {
-      Wgmma<KEY_BLOCK>::run<C::score_type, true>(scores, operand(step), keys.columns(step));
+    UNROLL for (int step = 0; step < STEPS; ++step) {
+      Wgmma<KEY_BLOCK>::run<C::score_type>(scores, operand(step), keys.columns(step), step > 0);
     }
     wgmma_commit();
   }
@@ -57,7 +56,7 @@ struct Queries {
       load(b, a);
       UNROLL for (int i = 0; i < 4; ++i) {
         const float2 x = unpack<C::dtype>(a[i]);
-        const float2 y = __ldg(mine + 8 * b + i / 2 * 4);
+        const float2 y = mine[8 * b + i / 2 * 4];
         sum[i % 2] = fmaf(x.x, y.x, fmaf(x.y, y.y, sum[i % 2]));
       }
     }

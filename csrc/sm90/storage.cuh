@@ -30,6 +30,10 @@ struct alignas(1024) Tile {
     UNROLL for (int i = 0; i < PANELS; ++i) load_tile(panels[i], map, barrier, batch, head, row, i * SPAN / ITEM_BYTES);
   }
 
+  static DEVICE void prefetch(const TensorMap& map, int batch, int head, int row) {
+    UNROLL for (int i = 0; i < PANELS; ++i) prefetch_tile(map, batch, head, row, i * SPAN / ITEM_BYTES);
+  }
+
   // Bytes 32 * step onward of every row.
   DEVICE Operand columns(int step) const {
     return Operand::at<SPAN>(panels) + (32 * step / SPAN * PANEL_BYTES + 32 * step % SPAN);
@@ -46,7 +50,8 @@ struct alignas(1024) Tile {
 
 // The query tile in hand, as the loading thread has worked it out.
 struct Work {
-  int batch, head, kv_head, first_query;
+  int batch, head, kv_head, kv_batch_head, first_query;
+  u32 groups;     // as in QueryTile
   int key_tiles;  // negative when there is no more work
 };
 
@@ -60,12 +65,12 @@ struct Storage {
   using Queries = Tile<GROUP_ROWS, 2 * C::head_dim, 2>;
   using Keys = Tile<KEY_BLOCK, bytes_of(C::score_type) * C::head_dim, bytes_of(C::score_type)>;
   // FP8 values are transposed. Their eight spare rows hold ones, so that the product also sums the weights.
-  using Values = Tile<FP8_VALUES ? C::head_dim : KEY_BLOCK, FP8_VALUES ? KEY_BLOCK : 2 * C::head_dim,
-                      bytes_of(C::value_type), FP8_VALUES ? 8 : 0>;
+  static constexpr int VALUE_ROWS = FP8_VALUES ? C::head_dim : KEY_BLOCK;
+  using Values = Tile<VALUE_ROWS, FP8_VALUES ? KEY_BLOCK : 2 * C::head_dim, bytes_of(C::value_type), FP8_VALUES ? 8 : 0>;
 
-  Queries queries[C::query_stages][C::groups];
-  Keys keys[C::stages];
-  Values values[C::stages];
+  Queries query_tiles[C::query_stages][C::groups];
+  Keys key_tiles[C::stages];
+  Values value_tiles[C::stages];
   float4 totals[FP8_VALUES ? (C::head_dim / 8 + 1) * COMPUTING_THREADS : 1];  // see Accumulator
   float mean_scores[C::groups * GROUP_ROWS];                                  // scale * q . mean(k), for lse
   float key_scales[C::stages];
@@ -73,13 +78,20 @@ struct Storage {
   Ring<C::query_stages> query_ring;
   Ring<C::stages> key_ring, value_ring;
 
+  // The n-th item of its ring.
+  DEVICE Work& work(u32 n) { return works[n % WORKS]; }
+  DEVICE Queries& queries(u32 n, int group) { return query_tiles[n % C::query_stages][group]; }
+  DEVICE Keys& keys(u32 n) { return key_tiles[n % C::stages]; }
+  DEVICE float& key_scale(u32 n) { return key_scales[n % C::stages]; }
+  DEVICE Values& values(u32 n) { return value_tiles[n % C::stages]; }
+
   // For the whole block, before anything else.
   DEVICE void init() {
     if (threadIdx.x == 0) query_ring.init(4 * C::groups), key_ring.init(4 * C::groups), value_ring.init(4 * C::groups);
     if constexpr (FP8_VALUES) {
       constexpr u32 FOUR_ONES = 0x38383838;
       if (threadIdx.x < 8 * KEY_BLOCK / 4) {
-        UNROLL for (Values& tile : values) reinterpret_cast<u32*>(tile.panels[0][C::head_dim])[threadIdx.x] = FOUR_ONES;
+        for (Values& tile : value_tiles) reinterpret_cast<u32*>(tile.panels[0][VALUE_ROWS])[threadIdx.x] = FOUR_ONES;
       }
     }
     fence_async_proxy();

@@ -50,13 +50,30 @@ class Kernel:
         self._function = checked(driver.cuModuleGetFunction(module, name.encode()))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         checked(driver.cuFuncSetAttribute(self._function, limit, shared_bytes))
-        self._block = (threads, 1, 1, shared_bytes)
+        self._threads, self._shared_bytes = threads, shared_bytes
         self._struct_bytes = checked(driver.cuFuncGetParamInfo(self._function, 0))[1]
 
-    def launch(self, blocks: int, struct: bytes, stream: int) -> None:
+    def launch(self, blocks: int, struct: bytes, stream: int, *, dependent: bool = False) -> None:
+        """A dependent kernel may start before the stream's previous one has ended, and has to wait for it itself."""
         padded = struct.ljust(self._struct_bytes, b"\0")  # the driver also reads the struct's trailing padding
         pointer = ctypes.c_char_p(padded)
-        checked(api().cuLaunchKernel(self._function, blocks, 1, 1, *self._block, stream, ctypes.addressof(pointer), 0))
+        config = _launch_config(blocks, self._threads, self._shared_bytes, stream, dependent)
+        checked(api().cuLaunchKernelEx(config, self._function, ctypes.addressof(pointer), 0))
+
+
+@functools.lru_cache(maxsize=1024)
+def _launch_config(blocks: int, threads: int, shared_bytes: int, stream: int, dependent: bool) -> Any:
+    driver = api()
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes, config.hStream = shared_bytes, driver.CUstream(stream)
+    if dependent:
+        attribute = driver.CUlaunchAttribute()
+        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        config.attrs, config.numAttrs = [attribute], 1
+    return config
 
 
 def zero_word(address: int, stream: int) -> None:

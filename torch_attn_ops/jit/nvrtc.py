@@ -16,7 +16,7 @@ class Program(NamedTuple):
 
     @property
     def flags(self) -> list[str]:
-        return [f"-arch={self.arch}", "-std=c++17", "--ptxas-options=-v"]
+        return [f"-arch={self.arch}", "-std=c++17", "-default-device", "--ptxas-options=-v"]
 
 
 class Compiled(NamedTuple):

@@ -14,14 +14,15 @@ from ...meta.device import Capabilities
 from ...meta.quantized import KEY_BLOCK, key_blocks
 from . import arguments
 from .quantize import quantize
-from .variants import GROUP_ROWS, Forward, forward_variant, load
+from .schedule import needs_counter, schedule
+from .variants import GROUP_ROWS, forward_variant, load
 
 _Strides = tuple[int, int, int]
 
 # ForwardParams: three tensor maps, the quantized forms, out, lse, and the schedule's counter; then the rest of the
 # schedule and the problem, which depend on shapes alone.
 _PARAMS = struct.Struct(f"=128s128s128s{2 * arguments.QUANTIZED}{arguments.ROWS}QQ")
-_SHAPES = struct.Struct("=4i5if")
+_SHAPES = struct.Struct("=6i5if")
 
 
 class _Plan(NamedTuple):
@@ -37,10 +38,12 @@ class _Plan(NamedTuple):
 def forward(call: Call, device: Capabilities, tensors: Tensors, out: Tensor, lse: Tensor | None) -> None:
     q, k, v = tensors[:3]
     plan = _plan(call, device, call.strides(q), call.strides(k), call.strides(v))
-    keys, values = (None, None) if call.precision == "exact" else quantize(call, device, k, v)
     counter = torch.empty(1, dtype=torch.int32, device=call.device) if plan.needs_counter else None
     stream = arguments.current_stream(call.device)
     with driver.context(call.device.index):
+        if counter is not None:
+            driver.zero_word(counter.data_ptr(), stream)
+        keys, values = (None, None) if call.precision == "exact" else quantize(call, device, k, v)
         params = _PARAMS.pack(
             tensor_map(plan.layouts[0], q.data_ptr()),
             tensor_map(plan.layouts[1], (k if keys is None else keys.data).data_ptr()),
@@ -51,9 +54,7 @@ def forward(call: Call, device: Capabilities, tensors: Tensors, out: Tensor, lse
             0 if lse is None else lse.data_ptr(),
             0 if counter is None else counter.data_ptr(),
         )
-        if counter is not None:
-            driver.zero_word(counter.data_ptr(), stream)
-        plan.kernel.launch(plan.blocks, params + plan.shapes, stream)
+        plan.kernel.launch(plan.blocks, params + plan.shapes, stream, dependent=keys is not None)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -76,18 +77,7 @@ def _plan(call: Call, device: Capabilities, q_strides: _Strides, k_strides: _Str
         quantized(KEY_BLOCK, dim) if int8 else as_given(call.kv_heads, call.k_len, k_strides, KEY_BLOCK),
         quantized(dim, KEY_BLOCK) if fp8 else as_given(call.kv_heads, call.k_len, v_strides, KEY_BLOCK),
     )
-    tiles, *order = _schedule(call, device, variant)
+    order = schedule(call, device, variant)
     reach = call.diagonal if call.is_causal else call.k_len
-    shapes = _SHAPES.pack(tiles, *order, call.heads, call.kv_heads, call.q_len, call.k_len, reach, call.softmax_scale)
-    return _Plan(kernel, min(tiles, device.multiprocessors), tiles > device.multiprocessors, layouts, shapes)
-
-
-def _schedule(call: Call, device: Capabilities, variant: Forward) -> tuple[int, int, int, int]:
-    """The sizes in csrc/attention/schedule.cuh."""
-    heads = call.batch * call.heads
-    ranks = -(-call.q_len // (variant.groups * GROUP_ROWS))
-    item_bytes = sum(1 if dtype in ("int8", "e4m3") else 2 for dtype in (variant.score_type, variant.value_type))
-    # Each half of L2 keeps its own copy of what its multiprocessors read, and q and out pass through as well.
-    kv_heads = max(1, device.l2_cache // 3 // (call.k_len * call.head_dim * item_bytes))
-    section = min(heads, kv_heads * (call.heads // call.kv_heads))
-    return heads * ranks, ranks, section, (heads - 1) % section + 1
+    shapes = _SHAPES.pack(*order, call.heads, call.kv_heads, call.q_len, call.k_len, reach, call.softmax_scale)
+    return _Plan(kernel, min(order.jobs, device.multiprocessors), needs_counter(call, device, order), layouts, shapes)

@@ -42,7 +42,7 @@ def quantize(call: Call, device: Capabilities, k: Tensor, v: Tensor) -> tuple[Qu
     stream = arguments.current_stream(call.device)
     with driver.context(call.device.index):
         find_statistics.launch(tensors * heads * chunks, params, stream)
-        round_blocks.launch(tensors * heads * blocks, params, stream)
+        round_blocks.launch(tensors * heads * blocks, params, stream, dependent=True)
     return keys, values
 
 

@@ -8,6 +8,7 @@ from typing import ClassVar, Literal
 
 import torch
 
+from ... import meta
 from ...jit import cache
 from ...jit.driver import Kernel, context
 from ...jit.nvrtc import Program
@@ -58,25 +59,23 @@ class Forward(Variant):
     head_dim: int
     score_type: Dtype  # of Q and K in their product
     value_type: Dtype  # of P and V in theirs
-    groups: int  # computing warpgroups
     stages: int  # key and value tiles in shared memory
     query_stages: int
     queries_in_registers: bool
-    overlap: int  # a warpgroup's softmax runs beside its own product with V, which takes more registers
-    turns: bool = True
-    late_flush: bool = True
-    flush_tiles: int = 8  # key tiles that the FP8 accumulator adds before it moves to fp32
+    late_steps: int  # of the product with V that may still run when the next scores start; each holds 4 registers
+    groups: int = 3  # computing warpgroups
+    flush_tiles: int = 4  # key tiles that the FP8 accumulator adds before it moves to fp32
     shared_bytes: int = 227 * 1024  # one block has a multiprocessor to itself
 
 
-# (precision, head size): groups, stages, query_stages, queries_in_registers, overlap
+# (precision, head size): stages, query_stages, queries_in_registers, late_steps
 _TILES = {
-    ("exact", 64): (3, 4, 2, False, 1),
-    ("int8", 64): (3, 4, 2, False, 1),
-    ("int8_fp8", 64): (3, 4, 2, True, 1),
-    ("exact", 128): (3, 2, 2, False, 0),
-    ("int8", 128): (3, 2, 2, False, 0),
-    ("int8_fp8", 128): (3, 2, 1, False, 0),
+    ("exact", 64): (4, 2, True, 4),
+    ("int8", 64): (4, 2, True, 2),
+    ("int8_fp8", 64): (4, 2, True, 4),
+    ("exact", 128): (2, 2, False, 0),
+    ("int8", 128): (2, 2, False, 1),
+    ("int8_fp8", 128): (2, 1, False, 0),
 }
 
 
@@ -107,5 +106,5 @@ def _cubin(variant: Variant, arch: int) -> bytes:
 
 @functools.cache
 def _sources() -> dict[str, str]:
-    root = Path(__file__).parents[2] / "csrc"
+    root = Path(meta.__file__).parents[1] / "csrc"  # beside meta/, whether installed or not
     return {path.relative_to(root).as_posix(): path.read_text(encoding="utf-8") for path in root.rglob("*.cu*")}

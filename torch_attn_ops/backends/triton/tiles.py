@@ -16,11 +16,11 @@ class Tiles(NamedTuple):
 # Both tables are by (precision, head size).
 HOPPER = {
     ("exact", 64): Tiles(64, 128, 4, 2),
-    ("exact", 128): Tiles(128, 128, 8, 3),
-    ("int8", 64): Tiles(64, 128, 4, 2),
+    ("exact", 128): Tiles(64, 64, 4, 3),
+    ("int8", 64): Tiles(64, 128, 4, 3),
     ("int8", 128): Tiles(64, 128, 4, 2),
-    ("int8_fp8", 64): Tiles(64, 128, 4, 2),
-    ("int8_fp8", 128): Tiles(64, 128, 4, 2),
+    ("int8_fp8", 64): Tiles(64, 128, 4, 3),
+    ("int8_fp8", 128): Tiles(64, 128, 4, 3),
 }
 
 # Sized for the 99 KB of shared memory of sm86, sm89 and sm120.
