@@ -76,4 +76,4 @@ def rotation(dim: int, device: torch.device) -> Tensor:
     for shift in (4, 2, 1):
         bits = bits ^ (bits >> shift)
     block = (1 - 2 * (bits & 1)).float() * size**-0.5
-    return torch.block_diag(*[block] * (dim // size))
+    return torch.kron(torch.eye(dim // size, dtype=torch.float32, device=device), block)

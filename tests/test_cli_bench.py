@@ -105,7 +105,7 @@ def test_overhead_leaves_the_users_cache_alone(tmp_path, monkeypatch):
     assert (tmp_path / "kept").exists()
 
 
-def test_contenders_take_turns_in_a_rotating_order_and_get_the_median(monkeypatch):
+def test_contenders_take_turns_in_changing_orders_and_get_the_median(monkeypatch):
     clock, order = [0.0], []
     durations = {name: itertools.cycle(cycle) for name, cycle in {"a": [1], "b": [2, 2, 2, 90], "c": [12]}.items()}
 
@@ -116,7 +116,7 @@ def test_contenders_take_turns_in_a_rotating_order_and_get_the_median(monkeypatc
     monkeypatch.setattr(timing.time, "perf_counter", lambda: clock[0])
     times = timing.time_calls({name: partial(call, name) for name in "abc"}, torch.device("cpu"), rounds=3, seconds=12)
     assert times == {"a": 1, "b": 2, "c": 12}
-    assert "".join(order) == "aabbcc" + "aaaabbc" + "bbcaaaa" + "caaaabb"
+    assert "".join(order) == "aabbcc" + "aaaabbc" + "aaaacbb" + "caaaabb"
 
 
 def test_named_shapes_are_those_in_the_manual():

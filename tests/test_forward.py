@@ -129,3 +129,11 @@ def test_int8_on_activations(backend, device, dim, feature):
     else:
         k += 20 * random_qkv(device, 1, 1, dim, seed=1)[0]
     assert relative_l1(sage(q, k, v, backend=backend, precision="int8"), reference(q, k, v)[0]) < 0.06
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("last_wave", [1, 2, 3], ids=["whole tiles", "halved", "in thirds"])
+def test_a_last_wave_that_is_shared_out(backend, precision, device, last_wave):
+    """The CUDA kernel divides the queries of its last tiles among the multiprocessors that would be idle."""
+    blocks = torch.cuda.get_device_properties(device).multi_processor_count
+    check(*random_qkv(device, 180, 700, 128, heads=blocks + blocks // last_wave - 1), backend, precision)

@@ -171,3 +171,11 @@ def test_the_future_does_not_leak(backend, precision, device, dim):
         assert relative_l1(after[:, :, :-1], reference(q, k, v, is_causal=True)[0][:, :, :-1]) < 0.05
     else:
         assert_same_bits(after[:, :, :-1], before[:, :, :-1])
+
+
+def test_scores_past_fp32_give_no_wrong_number(backend, precision, device, dim):
+    q, k, v = random_qkv(device, 20, 200, dim)
+    q, k = q * 3e19, k * 3e19
+    out, want = sage(q, k, v, scale=1.0, backend=backend, precision=precision), reference(q, k, v, scale=1.0)[0]
+    finite = out.isfinite().all(-1)
+    assert not finite.any() or relative_l1(out[finite], want[finite]) < 0.3  # rounding may pick another winner

@@ -47,8 +47,10 @@ struct Softmax {
       UNROLL for (int r = 0; r < 2; ++r) best[r] = fmaxf(best[r] * factor[r], top[r]);
       if (any_lane(masked | (fmaxf(fabsf(best[0]), fabsf(best[1])) >= LARGE))) {
         subtract_tops(tile, factor, visible);
-        // Differences in fixed point cannot hold a NaN, so the slope carries it.
-        UNROLL for (int r = 0; r < 2; ++r) slope[r] = fmaf(factor[r], 0, LOG2_E / FIXED_ONE), offset[r] = SHIFT;
+        // Differences in fixed point cannot hold a NaN. Times zero, an infinite factor or top makes one here.
+        UNROLL for (int r = 0; r < 2; ++r) {
+          slope[r] = fmaf(factor[r], 0, LOG2_E / FIXED_ONE), offset[r] = fmaf(finite_top(r), 0, SHIFT);
+        }
       } else {
         UNROLL for (int r = 0; r < 2; ++r) top[r] = max_over<4>(best[r]), offset[r] = fmaf(top[r], -LOG2_E, SHIFT);
       }

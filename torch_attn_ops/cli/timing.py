@@ -26,8 +26,8 @@ def time_calls(
     """Each function's median time for a whole call, in seconds. Each gets about `seconds`, and a call a round at least.
 
     A card at its power limit slows as it warms, and its clock follows what it has just run. So in every round each
-    function gets a run of back-to-back calls, and the order rotates from round to round. `after_run` is given the last
-    result of every run.
+    function gets a run of back-to-back calls, in a new order, so that none always follows the same one. `after_run`
+    is given the last result of every run.
     """
     run = _run_on_gpu if device.type == "cuda" else _run_on_cpu
     repeats = {}
@@ -37,7 +37,7 @@ def time_calls(
         run(call, 1)
         repeats[name] = max(1, round(seconds / rounds / (time.perf_counter() - start)))
     samples: dict[str, list[float]] = {name: [] for name in calls}
-    for name in _rotating(list(calls), rounds):
+    for name in _taking_turns(list(calls), rounds):
         times, result = run(calls[name], repeats[name])
         samples[name] += times
         after_run(name, result)
@@ -48,7 +48,7 @@ def time_calls(
 def time_on_host(calls: Mapping[str, Callable[[], object]], device: torch.device, rounds: int = 20) -> dict[str, float]:
     """Each function's median time until it returns, in seconds, whatever the GPU still has to do."""
     samples: dict[str, list[float]] = {name: [] for name in calls}
-    for name in _rotating(list(calls), rounds):
+    for name in _taking_turns(list(calls), rounds):
         torch.get_device_module(device).synchronize()
         samples[name] += _run_on_cpu(calls[name], HOST_CALLS)[0]
     return {name: statistics.median(times) for name, times in samples.items()}
@@ -62,8 +62,10 @@ def peak_memory(call: Callable[[], object]) -> int:
     return torch.cuda.max_memory_allocated() - before
 
 
-def _rotating(names: list[str], rounds: int) -> list[str]:
-    return [names[(first + place) % len(names)] for first in range(rounds) for place in range(len(names))]
+def _taking_turns(names: list[str], rounds: int) -> list[str]:
+    """Rows of a Williams square, every other one reversed: both a name's place and the name before it keep changing."""
+    steps = [(place + 1) // 2 * (1 if place % 2 else -1) for place in range(len(names))]
+    return [names[(row + step) % len(names)] for row in range(rounds) for step in steps[:: -1 if row % 2 else 1]]
 
 
 def _run_on_cpu(call: Callable[[], T], repeats: int) -> tuple[list[float], T]:

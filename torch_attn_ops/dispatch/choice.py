@@ -7,11 +7,10 @@ import os
 from dataclasses import dataclass
 from typing import cast
 
-import torch
-
 from ..backends import Backend
 from ..meta.call import BACKENDS, Call
 from ..meta.device import Capabilities
+from ..meta.lengths import is_capturing
 from .precision import fastest_precision
 from .probe import probe
 
@@ -50,14 +49,7 @@ def choose(call: Call) -> Choice:
     """The back end and precision that the call gets here and now. Raises ValueError if a named back end refuses."""
     wanted = (os.environ.get(BACKEND_VARIABLE) or "auto") if call.backend == "auto" else call.backend
     device = probe(call.device)
-    return _choose(call, wanted, device, device.capture_fault is not None and _capturing(call.device))
-
-
-def _capturing(device: torch.device) -> bool:
-    if device.type != "cuda":
-        return False
-    with torch.cuda.device(device):
-        return torch.cuda.is_current_stream_capturing()
+    return _choose(call, wanted, device, device.capture_fault is not None and is_capturing(call.device))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -4,11 +4,13 @@ import dataclasses
 import functools
 import platform
 import threading
+from typing import Any
 
 import torch
 
 from ..backends.cuda import experiments
 from ..meta.device import Capabilities
+from ..meta.lengths import is_capturing
 
 NOT_PROBED = (
     "the probe, which cannot run inside a capture, has not yet checked that capturing is safe. "
@@ -32,10 +34,9 @@ def probe(device: torch.device | str | int | None = None) -> Capabilities:
         if device not in _probed:
             found = _properties(device)
             if found.arch is not None:
-                with torch.cuda.device(device):
-                    if torch.cuda.is_current_stream_capturing():
-                        return found
-                    nvrtc_fault, capture_fault = experiments.run(found)
+                if is_capturing(device):
+                    return found
+                nvrtc_fault, capture_fault = experiments.run(found)
                 found = dataclasses.replace(found, nvrtc_fault=nvrtc_fault, capture_fault=capture_fault)
             _probed[device] = found
         return _probed[device]
@@ -57,7 +58,7 @@ def _resolve(device: torch.device | str | int | None) -> torch.device:
 def _properties(device: torch.device) -> Capabilities:
     if device.type != "cuda":
         return Capabilities(device, platform.machine() if device.type == "cpu" else device.type)
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return Capabilities(device, card.name)
     return Capabilities(

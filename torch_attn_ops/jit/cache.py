@@ -16,7 +16,8 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 def folder() -> Path:
     if named := os.environ.get(FOLDER_VARIABLE):
         return Path(named)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "torch_attn_ops")
+    home = os.path.expanduser("~/.cache")  # noqa: PTH111  # pathlib raises for a user who has no home
+    return Path(os.environ.get("XDG_CACHE_HOME") or home, "torch_attn_ops")
 
 
 def write_fault() -> str | None:

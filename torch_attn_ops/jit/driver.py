@@ -8,6 +8,8 @@ from typing import Any
 
 from . import JitError, binding, checked
 
+_TRAILING_PADDING = bytes(64)  # the driver reads a struct up to its alignment, which a tensor map raises this far
+
 
 @functools.cache
 def api() -> Any:
@@ -51,11 +53,10 @@ class Kernel:
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         checked(driver.cuFuncSetAttribute(self._function, limit, shared_bytes))
         self._threads, self._shared_bytes = threads, shared_bytes
-        self._struct_bytes = checked(driver.cuFuncGetParamInfo(self._function, 0))[1]
 
     def launch(self, blocks: int, struct: bytes, stream: int, *, dependent: bool = False) -> None:
         """A dependent kernel may start before the stream's previous one has ended, and has to wait for it itself."""
-        padded = struct.ljust(self._struct_bytes, b"\0")  # the driver also reads the struct's trailing padding
+        padded = struct + _TRAILING_PADDING
         pointer = ctypes.c_char_p(padded)
         config = _launch_config(blocks, self._threads, self._shared_bytes, stream, dependent)
         checked(api().cuLaunchKernelEx(config, self._function, ctypes.addressof(pointer), 0))
@@ -78,6 +79,14 @@ def _launch_config(blocks: int, threads: int, shared_bytes: int, stream: int, de
 
 def zero_word(address: int, stream: int) -> None:
     checked(api().cuMemsetD32Async(address, 0, 1, stream))
+
+
+def read_word(address: int, stream: int) -> int:
+    """Waits for the stream, and for nothing else."""
+    word = ctypes.c_uint32()
+    checked(api().cuMemcpyDtoHAsync(ctypes.addressof(word), address, 4, stream))
+    checked(api().cuStreamSynchronize(stream))
+    return word.value
 
 
 @contextmanager

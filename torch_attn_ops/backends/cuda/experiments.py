@@ -18,22 +18,23 @@ def run(device: Capabilities) -> tuple[str | None, str | None]:
 
         def launch() -> None:
             kernel = load(Probe(), "attn_probe", device, threads=1)
-            with driver.context(device.device.index):
-                kernel.launch(1, struct.pack("=Q", runs.data_ptr()), arguments.current_stream(device.device))
+            kernel.launch(1, struct.pack("=Q", runs.data_ptr()), arguments.current_stream(device.device))
+
+        def expect(count: int, otherwise: str) -> None:
+            if driver.read_word(runs.data_ptr(), stream.cuda_stream) != count:
+                raise JitError(otherwise)
 
         try:
-            launch()
-            if runs.item() != 1:
-                raise JitError("a test kernel was launched but did not run")
+            with driver.context(device.device.index):
+                launch()
+                expect(1, "a test kernel was launched but did not run")
         except JitError as error:
             return str(error), "no kernel could be run to test it"
         try:
             with driver.context(device.device.index), driver.recorded(launch, stream.cuda_stream) as replay:
-                if runs.item() != 1:
-                    raise JitError("the kernel ran while it was being captured")
+                expect(1, "the kernel ran while it was being captured")
                 replay()
-                if runs.item() != 2:
-                    raise JitError("the kernel did not run when the graph was replayed")
+                expect(2, "the kernel did not run when the graph was replayed")
         except JitError as error:
             return None, f"the probe's capture experiment failed: {error}"
     return None, None

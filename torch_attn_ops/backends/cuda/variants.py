@@ -17,7 +17,6 @@ from ...meta.device import Capabilities
 
 Dtype = Literal["fp16", "bf16", "int8", "e4m3"]
 DTYPES: dict[torch.dtype, Dtype] = {torch.float16: "fp16", torch.bfloat16: "bf16"}
-HEAD_DIMS = (64, 128)
 GROUP_ROWS = 64  # queries that one warpgroup computes
 
 

@@ -1,0 +1,131 @@
+"""The choice of back end and precision, for cards that the machine need not have."""
+
+import dataclasses
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from torch_attn_ops import explain, flash, probe, sage
+from torch_attn_ops.cli.shapes import SHAPES, parse
+from torch_attn_ops.dispatch import choice
+from torch_attn_ops.dispatch.probe import NOT_PROBED
+from torch_attn_ops.meta.device import Capabilities
+
+from .cases import dense_call, random_qkv
+
+GPU = torch.device("cuda", 0)
+H100 = Capabilities(GPU, "H100", 90, 132, 227 * 1024, 50 << 20, nvrtc_fault=None, capture_fault=None)
+
+
+@pytest.fixture
+def choose(monkeypatch):
+    """What a call of some shape would get on an H100 that differs in the given ways."""
+
+    def choose(shape="1,2,64,64", capturing=False, card=None, **changes):
+        monkeypatch.setattr(choice, "probe", lambda device: dataclasses.replace(H100, **(card or {})))
+        monkeypatch.setattr(choice, "is_capturing", lambda device: capturing)
+        s = parse(shape)
+        q = torch.empty(s.batch, s.heads, s.q_len, s.head_dim, dtype=torch.bfloat16, device="meta")
+        call = dense_call(q, q.new_empty(s.batch, s.kv_heads, s.k_len, s.head_dim), "auto")
+        return choice.choose(dataclasses.replace(call, device=GPU, is_causal=s.is_causal, **changes))
+
+    pytest.importorskip("triton")
+    return choose
+
+
+def test_hopper_gets_the_cuda_kernels(choose):
+    chosen = choose()
+    assert (chosen.backend, chosen.refusals, chosen.warning) == ("cuda", {}, None)
+    assert choose(capturing=True).backend == "cuda"
+
+
+@pytest.mark.parametrize(
+    ("card", "reason"),
+    [({"arch": 89}, "the GPU is sm89, not sm90"), ({"nvrtc_fault": "NVRTC is gone"}, "NVRTC is gone")],
+)
+def test_triton_is_next(choose, card, reason):
+    chosen = choose(card=card)
+    assert (chosen.backend, chosen.refusals, chosen.warning) == ("triton", {"cuda": [reason]}, None)
+
+
+def test_reaching_torch_on_a_gpu_warns_unless_it_was_named(choose):
+    chosen = choose(options=frozenset({"softcap"}))
+    assert str(chosen).splitlines() == [
+        "torch back end, exact precision, on cuda:0",
+        "  cuda refused: softcap is not supported",
+        "  triton refused: softcap is not supported",
+    ]
+    assert "slow" in chosen.warning
+    assert "softcap is not supported" in chosen.warning
+    assert choose(backend="torch").warning is None
+
+
+@pytest.mark.parametrize("fault", [NOT_PROBED, "the probe's capture experiment failed: it ran"], ids=["cold", "failed"])
+def test_a_capture_that_is_not_known_to_be_safe_goes_to_triton(choose, fault):
+    card = {"capture_fault": fault}
+    assert choose(card=card).backend == "cuda"
+    chosen = choose(card=card, capturing=True)
+    assert chosen.backend == "triton"
+    assert fault in chosen.warning
+    with pytest.raises(ValueError, match="cuda refused: the stream is capturing"):
+        choose(card=card, capturing=True, backend="cuda")
+
+
+def test_the_variable_replaces_auto_only(choose, monkeypatch):
+    monkeypatch.setenv("TORCH_ATTN_OPS_BACKEND", "triton")
+    assert (choose().backend, choose(backend="cuda").backend) == ("triton", "cuda")
+    with pytest.raises(ValueError, match="TORCH_ATTN_OPS_BACKEND='triton' cannot serve this call"):
+        choose(dtype=torch.float32)
+    monkeypatch.setenv("TORCH_ATTN_OPS_BACKEND", "cudnn")
+    with pytest.raises(ValueError, match="TORCH_ATTN_OPS_BACKEND is 'cudnn'; it must be one of"):
+        choose()
+
+
+def test_auto_precision_on_the_benchmark_shapes(choose):
+    assert {name: choose(name).precision for name in SHAPES} == {
+        **dict.fromkeys(["wan480", "wan720", "cogvideo", "llama32k"], "int8_fp8"),
+        **dict.fromkeys(["flux", "llama8k"], "int8"),
+        **dict.fromkeys(["sdxl", "cross", "short"], "exact"),
+    }
+
+
+def test_auto_precision_counts_the_work_that_pays_for_quantizing(choose):
+    assert choose("64,32,16x131072,128").precision == "exact"  # few queries for each key
+    assert choose("1,1,4608,128").precision == "exact"  # too little in all
+    assert choose("1,32,4096x131072,128,causal").precision == "int8"
+    assert choose("1,32,4096x131072,128,causal", align="top_left").precision == "exact"  # most keys are hidden
+    assert choose("wan480", card={"arch": 86}).precision == "int8"  # no FP8
+    assert choose("wan480", backend="torch").precision == "exact"
+    assert choose("short", precision="int8_fp8").precision == "int8_fp8"
+
+
+def test_the_cpu_is_exact_and_plain():
+    q = torch.empty(1, 1, 1, 128, dtype=torch.bfloat16).expand(1, 40, 32760, 128)
+    chosen = explain(sage, q, q, q)
+    assert (chosen.backend, chosen.precision, list(chosen.refusals)) == ("torch", "exact", ["cuda", "triton"])
+
+
+def test_probe_answers_once_a_device(device):
+    assert probe() is probe(device) is probe(device.type)
+    assert str(probe("cpu")).startswith("cpu: ")
+    with pytest.raises(ValueError, match="device is cuda:99, but torch sees"):
+        probe("cuda:99")
+
+
+@pytest.mark.gpu
+def test_a_call_does_not_wait_for_the_gpu(backend, precision, device):
+    q, k, v = random_qkv(device, 300, 300)
+    sage(q, k, v, backend=backend, precision=precision)
+    torch.cuda._sleep(2**31)
+    sage(q, k, v, backend=backend, precision=precision)
+    assert not torch.cuda.current_stream().query()
+
+
+@pytest.mark.gpu
+def test_a_thread_with_no_context_can_launch(backend, device):
+    q, k, v = random_qkv(device, 300, 300)
+    want = flash(q, k, v, backend=backend)
+    flash(q, k, v, backend=backend)  # leaves an output's memory cached, so that torch has no reason to set a context
+    with ThreadPoolExecutor(1) as pool:
+        assert torch.equal(pool.submit(flash, q, k, v, backend=backend).result(), want)
