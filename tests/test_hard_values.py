@@ -173,6 +173,15 @@ def test_the_future_does_not_leak(backend, precision, device, dim):
         assert_same_bits(after[:, :, :-1], before[:, :, :-1])
 
 
+def test_a_later_query_and_key_change_no_bit_of_an_exact_row(backend, device, dim):
+    q, k, v = random_qkv(device, 700, 700, dim)
+    before = sage(q, k, v, is_causal=True, backend=backend, precision="exact")
+    q[:, :, -1] *= 30
+    k[:, :, -1] *= -0.5
+    after = sage(q, k, v, is_causal=True, backend=backend, precision="exact")
+    assert_same_bits(after[:, :, :-1], before[:, :, :-1])
+
+
 def test_scores_past_fp32_give_no_wrong_number(backend, precision, device, dim):
     q, k, v = random_qkv(device, 20, 200, dim)
     q, k = q * 3e19, k * 3e19

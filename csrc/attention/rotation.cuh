@@ -27,7 +27,10 @@ template <Dtype TYPE, int HALF, int K>
 DEVICE u32 factor_word(u32 lane) {
   auto negative_lanes = [](int element) {
     u32 lanes = 0;
-    for (u32 l = 0; l < 32; ++l) lanes |= u32(is_negative(8 * K + l % 4 * 2 + element, l / 8 * 4 + 2 * HALF + l / 4 % 2)) << l;
+    for (u32 l = 0; l < 32; ++l) {
+      const u32 from = 8 * K + l % 4 * 2 + element, to = l / 8 * 4 + 2 * HALF + l / 4 % 2;
+      lanes |= u32(is_negative(from, to)) << l;
+    }
     return lanes;
   };
   constexpr u32 LOW = negative_lanes(0), HIGH = negative_lanes(1);

@@ -14,10 +14,9 @@ template <int KEYS, Dtype PRODUCT, Dtype WEIGHT>
 struct Softmax {
   static constexpr int SCORES = KEYS / 2, WEIGHT_WORDS = SCORES * bytes_of(WEIGHT) / 4;
 
-  // A weight is 2^SHIFT * exp(score - top), and `top` may lag the row's maximum until that has
-  // grown by 2^SLACK.
-  // FP8 and fp16 weights then reach the top of their range. bf16 weights stay small, so that no sum of finite
-  // values overflows.
+  // A weight is 2^SHIFT * exp(score - top), and `top` may lag the row's maximum until a weight would pass
+  // 2^(SHIFT + SLACK). FP8 and fp16 weights then reach the top of their range. bf16 weights stay small, so that no
+  // sum of finite values overflows.
   static constexpr float SHIFT = WEIGHT == Dtype::bf16 ? -32 : 7;
   static constexpr float SLACK = WEIGHT == Dtype::e4m3 ? 1.8f : 8.f;
   // From here on one fused multiply-add no longer cancels the largest score against `top` well enough.
@@ -33,26 +32,28 @@ struct Softmax {
   template <class Visible, class Rescale>
   DEVICE void step(u32 (&tile)[SCORES], const float (&factor)[2], bool masked, Visible visible, Rescale rescale) {
     float slope[2], offset[2], best[2];  // a weight is 2^(product * slope + offset)
+    auto outgrows_top = [&](int r) { return fmaf(best[r], slope[r], offset[r]) > SHIFT + SLACK; };
     bool unusual = masked;
     UNROLL for (int r = 0; r < 2; ++r) {
-      slope[r] = factor[r] * LOG2_E, offset[r] = fmaf(top[r], -LOG2_E, SHIFT);
-      unusual |= fabsf(top[r]) >= LARGE;
-    }
-    UNROLL for (int r = 0; r < 2; ++r) {
-      best[r] = largest_product(tile, r);
-      unusual |= fmaf(best[r], slope[r], offset[r]) > SHIFT + SLACK;
+      slope[r] = factor[r] * LOG2_E, offset[r] = fmaf(top[r], -LOG2_E, SHIFT), best[r] = largest_product(tile, r);
+      unusual |= outgrows_top(r) | (fabsf(top[r]) >= LARGE);
     }
     if (__builtin_expect(any_lane(unusual), false)) {
       const float earlier[2] = {top[0], top[1]};
-      UNROLL for (int r = 0; r < 2; ++r) best[r] = fmaxf(best[r] * factor[r], top[r]);
-      if (any_lane(masked | (fmaxf(fabsf(best[0]), fabsf(best[1])) >= LARGE))) {
+      float raised[2];
+      UNROLL for (int r = 0; r < 2; ++r) best[r] = max_over<4>(best[r]), raised[r] = fmaxf(best[r] * factor[r], top[r]);
+      if (any_lane(masked | (fmaxf(fabsf(raised[0]), fabsf(raised[1])) >= LARGE))) {
         subtract_tops(tile, factor, visible);
         // Differences in fixed point cannot hold a NaN. Times zero, an infinite factor or top makes one here.
         UNROLL for (int r = 0; r < 2; ++r) {
           slope[r] = fmaf(factor[r], 0, LOG2_E / FIXED_ONE), offset[r] = fmaf(finite_top(r), 0, SHIFT);
         }
       } else {
-        UNROLL for (int r = 0; r < 2; ++r) top[r] = max_over<4>(best[r]), offset[r] = fmaf(top[r], -LOG2_E, SHIFT);
+        // A row that moved because its neighbour had to would round differently for a later query's sake. FP8 rows
+        // do so all the same: with so little slack, it spares them many steps like this one.
+        UNROLL for (int r = 0; r < 2; ++r) {
+          if (WEIGHT == Dtype::e4m3 || outgrows_top(r)) top[r] = raised[r], offset[r] = fmaf(top[r], -LOG2_E, SHIFT);
+        }
       }
       const float decay[2] = {decay_since(0, earlier[0]), decay_since(1, earlier[1])};
       sum[0] *= decay[0], sum[1] *= decay[1];
@@ -125,7 +126,8 @@ struct Softmax {
     UNROLL for (int i = 0; i < SCORES; ++i) {
       const float difference = __uint_as_float(tile[i]) - base[row_of(i)];
       // The weight of -128 is exactly zero.
-      tile[i] = PRODUCT == Dtype::int8 ? rounded(fmaxf(difference, -128), FIXED_ONE) - ROUNDED_ZERO : __float_as_uint(difference);
+      if constexpr (PRODUCT == Dtype::int8) tile[i] = rounded(fmaxf(difference, -128), FIXED_ONE) - ROUNDED_ZERO;
+      else tile[i] = __float_as_uint(difference);
     }
   }
 };

@@ -10,7 +10,8 @@ struct alignas(64) TensorMap {
 DEVICE void load_tile(void* tile, const TensorMap& map, Barrier& barrier, int batch, int head, int row, int column) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], [%2];"
-      ::"r"(shared_address(tile)), "l"(&map), "r"(shared_address(&barrier)), "r"(column), "r"(row), "r"(head), "r"(batch)
+      ::"r"(shared_address(tile)), "l"(&map), "r"(shared_address(&barrier)),
+      "r"(column), "r"(row), "r"(head), "r"(batch)
       : "memory");
 }
 

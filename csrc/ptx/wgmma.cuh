@@ -29,7 +29,8 @@ struct Operand {
   template <int SPAN, int PANEL_BYTES = 16>
   static DEVICE Operand at(const void* tile) {
     static_assert(SPAN == 64 || SPAN == 128);
-    return {(shared_address(tile) & 0x3ffff) / 16 + (PANEL_BYTES / 16 << 16), 8 * SPAN / 16 | (SPAN == 128 ? 1u : 2u) << 30};
+    constexpr u32 EIGHT_ROWS = 8 * SPAN / 16, SWIZZLE = SPAN == 128 ? 1 : 2;
+    return {(shared_address(tile) & 0x3ffff) / 16 + (PANEL_BYTES / 16 << 16), EIGHT_ROWS | SWIZZLE << 30};
   }
   DEVICE Operand operator+(int bytes) const { return {low + bytes / 16, high}; }
   DEVICE u64 bits() const {
@@ -51,37 +52,43 @@ struct Wgmma;
 #define WGMMA_D_72 WGMMA_D_64, WGMMA_D4(32)
 #define WGMMA_D_128 WGMMA_D_64, WGMMA_D16(32), WGMMA_D16(48)
 #define WGMMA_D_136 WGMMA_D_128, WGMMA_D4(64)
-#define WGMMA_TEN(tens) ",%" #tens "0,%" #tens "1,%" #tens "2,%" #tens "3,%" #tens "4,%" #tens "5,%" #tens "6,%" #tens "7,%" #tens "8,%" #tens "9"
+#define WGMMA_FIVE(a, b, c, d, e) ",%" #a ",%" #b ",%" #c ",%" #d ",%" #e
+#define WGMMA_TEN(t) WGMMA_FIVE(t##0, t##1, t##2, t##3, t##4) WGMMA_FIVE(t##5, t##6, t##7, t##8, t##9)
 #define WGMMA_SLOTS_64 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9" WGMMA_TEN(1) WGMMA_TEN(2) ",%30,%31"
 #define WGMMA_SLOTS_72 WGMMA_SLOTS_64 ",%32,%33,%34,%35"
 #define WGMMA_SLOTS_128 WGMMA_SLOTS_72 ",%36,%37,%38,%39" WGMMA_TEN(4) WGMMA_TEN(5) ",%60,%61,%62,%63"
 #define WGMMA_SLOTS_136 WGMMA_SLOTS_128 ",%64,%65,%66,%67"
 
-#define WGMMA_ASM(N, ADD, types, operands, ...)                                                  \
-  asm volatile("{.reg .pred add; setp.ne.b32 add, %" #ADD ", 0;"                            \
-               "wgmma.mma_async.sync.aligned.m64n" #N types " {" WGMMA_SLOTS_##N "}, " operands ";}" \
-               : WGMMA_D_##N                                                                \
+#define WGMMA_ASM(N, ADD, types, operands, ...)                                                       \
+  asm volatile("{.reg .pred add; setp.ne.b32 add, %" #ADD ", 0;"                                      \
+               "wgmma.mma_async.sync.aligned.m64n" #N types " {" WGMMA_SLOTS_##N "}, " operands ";}"  \
+               : WGMMA_D_##N                                                                          \
                : "l"(b.bits()), "r"(int(add)), "n"(int(TRANSPOSED)), __VA_ARGS__)
 
-#define WGMMA_ANY_TYPE(N, ADD, operands, transposes, ...)                                                            \
-  if constexpr (TYPE == Dtype::fp16) WGMMA_ASM(N, ADD, "k16.f32.f16.f16", operands ", 1, 1, " transposes, __VA_ARGS__);   \
-  if constexpr (TYPE == Dtype::bf16) WGMMA_ASM(N, ADD, "k16.f32.bf16.bf16", operands ", 1, 1, " transposes, __VA_ARGS__); \
-  if constexpr (TYPE == Dtype::e4m3) WGMMA_ASM(N, ADD, "k32.f32.e4m3.e4m3", operands ", 1, 1", __VA_ARGS__);              \
-  if constexpr (TYPE == Dtype::int8) WGMMA_ASM(N, ADD, "k32.s32.s8.s8", operands, __VA_ARGS__)
+#define WGMMA_ANY_TYPE(N, ADD, operands, transposes, ...)                                             \
+  if constexpr (TYPE == Dtype::fp16) {                                                                \
+    WGMMA_ASM(N, ADD, "k16.f32.f16.f16", operands ", add, 1, 1, " transposes, __VA_ARGS__);           \
+  } else if constexpr (TYPE == Dtype::bf16) {                                                         \
+    WGMMA_ASM(N, ADD, "k16.f32.bf16.bf16", operands ", add, 1, 1, " transposes, __VA_ARGS__);         \
+  } else if constexpr (TYPE == Dtype::e4m3) {                                                         \
+    WGMMA_ASM(N, ADD, "k32.f32.e4m3.e4m3", operands ", add, 1, 1", __VA_ARGS__);                      \
+  } else {                                                                                            \
+    WGMMA_ASM(N, ADD, "k32.s32.s8.s8", operands ", add", __VA_ARGS__);                                \
+  }
 
 // The numbers are those of the operands that follow the N / 2 accumulators.
-#define WGMMA_DEFINE(N, B, ADD, TRANS, A0, A1, A2, A3)                                                        \
-  template <>                                                                                                  \
-  struct Wgmma<N> {                                                                                            \
-    template <Dtype TYPE, bool TRANSPOSED = false>                                                   \
-    static DEVICE void run(u32* d, Operand a, Operand b, bool add) {                                                  \
-      WGMMA_ANY_TYPE(N, ADD, "%" #A0 ", %" #B ", add", "0, %" #TRANS, "l"(a.bits()));                           \
-    }                                                                                                          \
-    template <Dtype TYPE, bool TRANSPOSED = false>                                                   \
-    static DEVICE void run(u32* d, const u32* a, Operand b, bool add) {                                               \
-      WGMMA_ANY_TYPE(N, ADD, "{%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, %" #B ", add", "%" #TRANS, "r"(a[0]),   \
-                     "r"(a[1]), "r"(a[2]), "r"(a[3]));                                                         \
-    }                                                                                                          \
+#define WGMMA_DEFINE(N, B, ADD, TRANS, A0, A1, A2, A3)                                                \
+  template <>                                                                                         \
+  struct Wgmma<N> {                                                                                   \
+    template <Dtype TYPE, bool TRANSPOSED = false>                                                    \
+    static DEVICE void run(u32* d, Operand a, Operand b, bool add) {                                  \
+      WGMMA_ANY_TYPE(N, ADD, "%" #A0 ", %" #B, "0, %" #TRANS, "l"(a.bits()))                          \
+    }                                                                                                 \
+    template <Dtype TYPE, bool TRANSPOSED = false>                                                    \
+    static DEVICE void run(u32* d, const u32* a, Operand b, bool add) {                               \
+      WGMMA_ANY_TYPE(N, ADD, "{%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, %" #B, "%" #TRANS,            \
+                     "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))                                      \
+    }                                                                                                 \
   }
 
 WGMMA_DEFINE(64, 32, 33, 34, 35, 36, 37, 38);

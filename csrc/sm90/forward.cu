@@ -153,9 +153,9 @@ attn_forward(const __grid_constant__ ForwardParams p) {
   static_assert(sizeof(Storage<Config>) <= Config::shared_bytes);
   auto& shared = *reinterpret_cast<Storage<Config>*>(memory);
   shared.init();
-  // A thread position in each warpgroup has 512 registers to share.
-  constexpr int LOADING_REGISTERS = 32, COMPUTING_REGISTERS = (512 - LOADING_REGISTERS) / Config::groups;
-  static_assert(Config::groups == 3, "check that the block starts with all the registers that it then shares out");
+  // Four warpgroups start with 128 registers a thread, and the loading one gives most of its own to the others.
+  static_assert(Config::groups == 3);
+  constexpr int LOADING_REGISTERS = 32, COMPUTING_REGISTERS = 160;
   const int group = uniform(threadIdx.x / GROUP_THREADS) - 1;
   if (group < 0) {
     shrink_registers<LOADING_REGISTERS>();

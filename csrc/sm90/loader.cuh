@@ -29,7 +29,8 @@ struct Loader {
     const int batch = tile.batch_head / heads, head = tile.batch_head % heads, kv_head = head / (heads / kv_heads);
     const int end_query = (ceil_div(p.problem.q_len, GROUP_ROWS) - tile.rank * C::groups) * GROUP_ROWS;
     const int key_tiles = p.problem.template key_tiles<KEY_BLOCK>(end_query - GROUP_ROWS, GROUP_ROWS).end;
-    return {batch, head, kv_head, int(batch * kv_heads + kv_head), end_query - C::groups * GROUP_ROWS, tile.groups, key_tiles};
+    const int kv_batch_head = batch * kv_heads + kv_head, first_query = end_query - C::groups * GROUP_ROWS;
+    return {batch, head, kv_head, kv_batch_head, first_query, tile.groups, key_tiles};
   }
 
   DEVICE void load_queries(const Work& work) {

@@ -46,7 +46,7 @@ struct Queries {
     wgmma_commit();
   }
 
-  // The products of a thread's two rows with an fp32 vector. It reads the tile as loaded, so it precedes the constructor.
+  // A thread's two rows times an fp32 vector. The constructor may overwrite the tile, so this comes first.
   static DEVICE float2 times(typename Shared::Queries& tile, const float* vector) {
     const Fragments load{tile};
     const float2* mine = reinterpret_cast<const float2*>(vector) + quad_lane();

@@ -66,7 +66,8 @@ struct Storage {
   using Keys = Tile<KEY_BLOCK, bytes_of(C::score_type) * C::head_dim, bytes_of(C::score_type)>;
   // FP8 values are transposed. Their eight spare rows hold ones, so that the product also sums the weights.
   static constexpr int VALUE_ROWS = FP8_VALUES ? C::head_dim : KEY_BLOCK;
-  using Values = Tile<VALUE_ROWS, FP8_VALUES ? KEY_BLOCK : 2 * C::head_dim, bytes_of(C::value_type), FP8_VALUES ? 8 : 0>;
+  static constexpr int VALUE_ROW_BYTES = FP8_VALUES ? KEY_BLOCK : 2 * C::head_dim;
+  using Values = Tile<VALUE_ROWS, VALUE_ROW_BYTES, bytes_of(C::value_type), FP8_VALUES ? 8 : 0>;
 
   Queries query_tiles[C::query_stages][C::groups];
   Keys key_tiles[C::stages];

@@ -17,7 +17,7 @@ class Work(NamedTuple):
 # The least work from which each precision wins, by (back end, head size), least accurate first. Measured on an H100;
 # docs/precision.md says how. Triton's rows serve other cards too.
 _WINS_FROM = {
-    ("cuda", 64): {"int8_fp8": Work(16_000, 16_000, 2e11), "int8": Work(12_000, 8_000, 2e11)},
+    ("cuda", 64): {"int8_fp8": Work(16_000, 16_000, 2e11), "int8": Work(8_000, 8_000, 2e11)},
     ("cuda", 128): {"int8_fp8": Work(12_000, 8_000, 2e11), "int8": Work(4_000, 2_000, 1.3e11)},
     ("triton", 64): {"int8_fp8": Work(16_000, 16_000, 5e11), "int8": Work(16_000, 16_000, 5e11)},
     ("triton", 128): {"int8_fp8": Work(8_000, 2_000, 5e11), "int8": Work(8_000, 2_000, 2.5e11)},

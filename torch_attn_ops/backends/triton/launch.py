@@ -9,6 +9,8 @@ from ...meta.device import Capabilities
 
 def launch(kernel: Any, device: Capabilities, programs: int, *arguments: Any, **options: Any) -> None:
     """Run on the device's current stream. The grid has one axis, because the others stop at 65,535."""
-    with torch.cuda.device(device.device if device.device.type == "cuda" else -1):
+    index = device.device.index if device.device.type == "cuda" else -1  # torch ignores a negative one
+    with torch.cuda.device(index):
+        torch.cuda.set_device(index)  # gives a new thread a context, which Triton needs for its tensor maps
         # The kernels write out their FMAs. One that the compiler made up could keep x - max(x) from being zero.
         kernel[(programs,)](*arguments, enable_fp_fusion=False, **options)
