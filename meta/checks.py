@@ -1,6 +1,5 @@
 """The checks of shapes, dtypes, devices and option values. Each error names the argument."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ MAX_HEAD_DIM = 576
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INTEGERS = (torch.int32, torch.int64)
 
+_FP32 = torch.finfo(torch.float32)  # scale and softcap are applied in it
 _CHOICES = {
     "precision": ("auto", *PRECISIONS),
     "backend": ("auto", *BACKENDS),
@@ -47,16 +47,23 @@ def surely(condition: bool | torch.SymBool) -> bool:
     return statically_known_true(condition)
 
 
+def check_given(*tensors: torch.Tensor | None) -> None:
+    """Of q, k, v and any out: the dispatcher lets None pass for a tensor."""
+    for at, tensor in enumerate(tensors):
+        if tensor is None:
+            raise TypeError(f"{('q', 'k', 'v', 'out')[at]} is None; it must be a tensor")
+
+
 def check_values(given: Mapping[str, Any]) -> None:
     for name, choices in _CHOICES.items():
         if given[name] not in choices:
             raise ValueError(f"{name} is {given[name]!r}; it must be one of {', '.join(map(repr, choices))}")
     if not 0 <= given["dropout_p"] < 1:
         raise ValueError(f"dropout_p is {given['dropout_p']}; it must be at least 0 and below 1")
-    if not 0 <= given["softcap"] < math.inf:
-        raise ValueError(f"softcap is {given['softcap']}; it must be finite and positive, or 0 for none")
-    if given["scale"] is not None and not math.isfinite(given["scale"]):
-        raise ValueError(f"scale is {given['scale']}; it must be finite, or None for head_dim ** -0.5")
+    if given["softcap"] != 0 and not _FP32.tiny <= given["softcap"] <= _FP32.max:
+        raise ValueError(f"softcap is {given['softcap']}; it must be finite and positive in fp32, or 0 for none")
+    if given["scale"] is not None and not abs(given["scale"]) <= _FP32.max:
+        raise ValueError(f"scale is {given['scale']}; it must be finite in fp32, or None for head_dim ** -0.5")
     window = given["window_size"]
     if window is not None and (len(window) != 2 or any(surely(side < -1) for side in window)):
         raise ValueError(f"window_size is {window}; it must be (left, right), each at least 0, or -1 for unbounded")

@@ -91,6 +91,9 @@ def test_bad_arguments_raise_before_any_launch(monkeypatch):
         dense | {"dropout_p": 1.0},
         dense | {"softcap": -1.0, "dropout_p": 0.5},
         dense | {"scale": float("nan")},
+        dense | {"scale": -1e39},
+        dense | {"softcap": 1e39},
+        dense | {"softcap": 1e-50},
         dense | {"window_size": (-2, 0)},
         dense | {"window_size": (1, 2, 3)},
         dense | {"attn_mask": z(5, 7).long()},
@@ -135,8 +138,11 @@ ValueError: align is 'left'; it must be one of 'bottom_right', 'top_left'
 ValueError: precision is 'int4'; it must be one of 'auto', 'exact', 'int8', 'int8_fp8'
 ValueError: backend is 'cudnn'; it must be one of 'auto', 'cuda', 'triton', 'torch'
 ValueError: dropout_p is 1.0; it must be at least 0 and below 1
-ValueError: softcap is -1.0; it must be finite and positive, or 0 for none
-ValueError: scale is nan; it must be finite, or None for head_dim ** -0.5
+ValueError: softcap is -1.0; it must be finite and positive in fp32, or 0 for none
+ValueError: scale is nan; it must be finite in fp32, or None for head_dim ** -0.5
+ValueError: scale is -1e+39; it must be finite in fp32, or None for head_dim ** -0.5
+ValueError: softcap is 1e+39; it must be finite and positive in fp32, or 0 for none
+ValueError: softcap is 1e-50; it must be finite and positive in fp32, or 0 for none
 ValueError: window_size is (-2, 0); it must be (left, right), each at least 0, or -1 for unbounded
 ValueError: window_size is (1, 2, 3); it must be (left, right), each at least 0, or -1 for unbounded
 TypeError: attn_mask has dtype int64; it must be one of bool, float16, bfloat16, float32, float64
@@ -156,6 +162,14 @@ ValueError: cu_seqlens_k[2] is 8; it must never fall, and stay from 0 to the 7 t
 ValueError: seqused_q[0] is 3; it must be from 0 to the length of its sequence
 ValueError: attn_mask is given; it must be None with packed sequences (cu_seqlens_q and cu_seqlens_k)""",
     )
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("name", ["q", "k", "v", "out"])
+def test_none_for_a_tensor_raises(device, name, autocast):
+    q, k, v = qkv(device)
+    with torch.autocast(device.type, enabled=autocast), pytest.raises(TypeError, match=f"{name} is None"):
+        sage_out(**{"q": q, "k": k, "v": v, "out": q, name: None})
 
 
 @pytest.mark.gpu
@@ -206,6 +220,22 @@ def test_explain_rejects_what_the_op_rejects(device):
         explain(flash, q, [k], v)
     with pytest.raises(ValueError, match="out overlaps k"):
         explain(sage_out, k, k, v, k)
+    with pytest.raises(RuntimeError, match="is_causal"):
+        explain(flash, q, k, v, is_causal="no")
+    with pytest.raises(ValueError, match="alibi_slopes requires grad"):
+        explain(flash, q, k, v, alibi_slopes=torch.ones(4, device=device, requires_grad=True))
+    with pytest.raises(ValueError, match="v requires grad"):
+        explain(sage_out, q, k, v.requires_grad_(), q)
+    with pytest.raises(ValueError, match=r"seqused_k\[1\] is 14"):
+        explain(flash, *qkv("cpu"), seqused_k=torch.tensor([13, 14]))
+
+
+def test_explain_leaves_no_unconverted_value_to_later_calls(device, monkeypatch):
+    calls = []
+    monkeypatch.setattr(dispatch, "forward", lambda call, *rest: calls.append(call))
+    explain(sage, *qkv(device), scale=7, is_causal=1)
+    sage(*qkv(device), scale=7.0, is_causal=True)
+    assert repr((calls[0].scale, calls[0].is_causal)) == "(7.0, True)"
 
 
 def test_import_and_eager_calls_load_nothing_slow():

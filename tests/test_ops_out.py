@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from torch_attn_ops import dispatch, sage, sage_out
+from torch_attn_ops import dispatch, explain, sage, sage_out
 from torch_attn_ops.meta.overlap import Footprint, check_overlap, overlap
 
 from .ops_helpers import bounds, qkv, randn
@@ -111,7 +111,12 @@ def test_under_autocast_out_may_have_the_dtype_that_q_came_in(device):
     q, k, v = qkv(device, dtype=torch.float32)
     with torch.autocast(device.type, torch.bfloat16):
         expected = sage(q, k, v)
+        assert explain(sage_out, q, k, v, q).call.dtype == torch.bfloat16
         assert torch.equal(sage_out(q, k, v, q), expected.float())
+        with pytest.raises(ValueError, match="out is on meta"):
+            sage_out(q, k, v, q.to("meta"))
+        with pytest.raises(ValueError, match="out overlaps attn_mask"):
+            sage_out(q, k, v, q, attn_mask=q[..., :13])
         with pytest.raises(ValueError, match="out overlaps k"):
             sage_out(k, k, v, k)
 

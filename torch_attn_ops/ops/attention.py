@@ -9,6 +9,7 @@ from torch import Tensor
 from typing_extensions import TypedDict, Unpack
 
 from ..meta.arguments import describe, positional
+from ..meta.checks import check_given
 from . import inner
 from .autocast import register_autocast
 from .autograd import wants_derivatives
@@ -53,8 +54,10 @@ def _draw_seed(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tens
     return torch.randint(2**62, (1,), device=q.device)
 
 
-def _composite(with_lse: bool, fixed: dict[str, Any]) -> Callable[..., Any]:
+def _composite(with_lse: bool, with_out: bool, fixed: dict[str, Any]) -> Callable[..., Any]:
     def composite(keys: Any, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None = None, **options: Any) -> Any:
+        if q is None or k is None or v is None or (with_out and out is None):
+            check_given(q, k, v, out)
         options.update(fixed)
         if options.get("dropout_p"):
             options["seed"] = _draw_seed(q, k, v, options)
@@ -80,7 +83,7 @@ def _operator(**fixed: Any) -> Callable[[Function], Function]:
         inputs = ", ".join(f"Tensor{'(a!)' if p.name == 'out' else ''} {p.name}" for p in tensors)
         returns = "(Tensor out, Tensor lse)" if with_lse else "Tensor(a!)" if with_out else "Tensor"
         op = define(name, f"({inputs}, *, {schema_of(names)}) -> {returns}")
-        implement(name, "CompositeImplicitAutograd", _composite(with_lse, fixed), with_keyset=True)
+        implement(name, "CompositeImplicitAutograd", _composite(with_lse, with_out, fixed), with_keyset=True)
         register_autocast(name, op)
         vars(function)["__signature__"] = signature.replace(parameters=tensors + parameters(names))
         PUBLIC.update(dict.fromkeys((function, op, op.overloadpacket), (function, fixed)))

@@ -54,11 +54,15 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, with_lse: bool, *values: Any) -> A
         with below_autograd():
             return inner.forward(q, k, v, with_lse, *values)
     arguments = Arguments(*values)
-    if arguments.alibi_slopes is not None and arguments.alibi_slopes.requires_grad:
-        raise ValueError("alibi_slopes requires grad, but has no gradient; detach it, or pass the bias as attn_mask")
+    refuse_slopes_gradient(arguments.alibi_slopes)
     # The backward gets lse even from a program that was traced without gradients, and so never asked for it.
     out, lse = _Attention.apply(q, k, v, *arguments)
     return out, lse if with_lse else q.new_empty(0)
+
+
+def refuse_slopes_gradient(slopes: Tensor | None) -> None:
+    if torch.is_grad_enabled() and slopes is not None and slopes.requires_grad:
+        raise ValueError("alibi_slopes requires grad, but has no gradient; detach it, or pass the bias as attn_mask")
 
 
 def refuse_gradient(**arguments: Any) -> None:

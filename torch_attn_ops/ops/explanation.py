@@ -3,14 +3,17 @@
 import inspect
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..dispatch import Choice, choose
 from ..meta.arguments import describe, positional
+from ..meta.lengths import check_lengths
 from .attention import PUBLIC
 from .autocast import autocast
+from .autograd import refuse_gradient, refuse_slopes_gradient
 from .inner import check_destination
-from .private import traced_footprint
+from .private import check_types, traced_footprint
 
 
 def explain(op: object, /, *args: Any, **kwargs: Any) -> Choice:
@@ -28,8 +31,13 @@ def explain(op: object, /, *args: Any, **kwargs: Any) -> Choice:
     for name, value in inputs.items():
         if not isinstance(value, Tensor):
             raise TypeError(f"{name} is a {type(value).__name__}; it must be a tensor")
-    q, k, v = (autocast(inputs[name]) for name in ("q", "k", "v"))
-    call, tensors = describe(q, k, v, positional(options | fixed))
-    if "out" in inputs:
-        check_destination(call, tensors, inputs["out"], traced_footprint)
+    check_types(getattr(torch.ops.attn, function.__name__).default, *args, **kwargs)
+    q, k, v, *out = autocast(list(inputs.values()), options)
+    # Not a shared Call: the dispatcher has not converted these values, and a real call must not inherit 1 for 1.0.
+    call, tensors = describe(q, k, v, positional(options | fixed), traced=True)
+    check_lengths(call, tensors)
+    if out:
+        refuse_gradient(**inputs, **options)
+        check_destination(call, tensors, out[0], traced_footprint)
+    refuse_slopes_gradient(tensors.alibi_slopes)
     return choose(call)

@@ -39,6 +39,11 @@ def without_key(key: str) -> Callable[[], Any]:
     return lambda: torch._C._ExcludeDispatchKeyGuard(keys)
 
 
+def check_types(op: Any, *args: Any, **kwargs: Any) -> None:
+    """Raise the dispatcher's own error unless the arguments fit the op's schema."""
+    torch._C._check_schema_allow_fake_script_object(op._schema, *args, **kwargs)
+
+
 def hide_from_dynamo(kernel: Callable[..., Any]) -> None:
     """Keep Dynamo out of a kernel and all that it calls, when the op runs eagerly inside a compiled function.
 
