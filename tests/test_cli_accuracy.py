@@ -64,6 +64,15 @@ def test_a_bad_file_does_not_cost_the_others_their_rows(tmp_path):
     assert "No such file" in result.stderr
 
 
+def test_running_out_of_memory_does_not_cost_the_others_their_rows(tmp_path):
+    huge = dict.fromkeys("qkv", torch.ones(1).expand(1, 1, 2**50, 64))
+    first, second = report("accuracy", saved(tmp_path / "a.pt", huge), saved(tmp_path / "b.pt", tensors()), status=1)[
+        "files"
+    ]
+    assert "allocate" in first["faults"]["file"]
+    assert list(second["results"]) == ["exact", "int8", "int8_fp8"]
+
+
 def test_a_back_end_that_refuses_gives_its_reason(tmp_path):
     result = run("accuracy", saved(tmp_path / "a.pt", tensors()), "--backend", "cuda", "--device", "cpu", status=1)
     assert "cuda refused" in result.stderr
@@ -78,6 +87,8 @@ def test_a_back_end_that_refuses_gives_its_reason(tmp_path):
         ({"v": torch.ones(2, 2, 90, 64)}, "torch.float32"),
         ({"q": torch.ones(2, 3, 70, 64).bfloat16()}, "heads"),
         ({"v": torch.full((2, 2, 90, 64), torch.nan).bfloat16()}, "v holds NaN"),
+        ({"v": torch.ones(2, 2, 90, 64, device="meta")}, "v is a sparse, nested or meta tensor"),
+        ({"sage2_error": 1e-320}, "sage2_error is 1e-320"),
         ({"scale": "big"}, "scale is 'big'"),
         ({"causal": "no"}, "causal is 'no'"),
         ({"sage2_error": 0}, "sage2_error is 0"),

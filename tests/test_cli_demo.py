@@ -37,7 +37,18 @@ def test_demo_runs_the_kernels_in_every_way_on_a_gpu():
 
 @pytest.mark.parametrize(
     ("arguments", "named"),
-    [(["--tokens", "0"], "tokens"), (["--device", "[gpu]"], "'[gpu]'"), (["--device", "cuda:99"], "torch sees")],
+    [
+        (["--tokens", "0"], "tokens"),
+        (["--tokens", "9" * 25], "tokens"),
+        (["--device", ""], "must be cpu"),
+        (["--device", "[gpu]"], "'[gpu]'"),
+        (["--device", "cuda:99"], "torch sees"),
+    ],
 )
 def test_bad_arguments(arguments, named):
     assert named in run("demo", *arguments, status=2).stderr
+
+
+def test_a_back_end_that_refuses_gives_its_reason(monkeypatch):
+    monkeypatch.setenv("TORCH_ATTN_OPS_BACKEND", "cuda")
+    assert "cuda refused" in run("demo", "--device", "cpu", status=1).stderr

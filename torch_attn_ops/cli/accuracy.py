@@ -61,7 +61,10 @@ def accuracy(
     reports = []
     with progress_bar("Measuring", len(files)) as advance:
         for path in files:
-            reports.append(_measure(path, layout, where, backend))
+            try:
+                reports.append(_measure(path, layout, where, backend))
+            except (OSError, RuntimeError, TypeError, ValueError) as error:  # RuntimeError: out of memory, as a rule
+                reports.append(FileReport(str(path), None, {}, {"file": reason(error)}))
             advance()
     means = _means(reports)
     _show(stderr if as_json else stdout, reports, means)
@@ -85,6 +88,8 @@ def _load(path: Path, layout: str, device: torch.device) -> Saved:
         tensor = saved.get(name)
         if not isinstance(tensor, Tensor):
             raise ValueError(f"it has no tensor named {name}")
+        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
+            raise ValueError(f"{name} is a sparse, nested or meta tensor; it must be dense and hold data")
         if tensor.dim() != 4 or tensor.numel() == 0:
             raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must have four dimensions and not be empty")
     scale, causal, sage2_error = saved.get("scale"), saved.get("causal", False), saved.get("sage2_error")
@@ -92,8 +97,8 @@ def _load(path: Path, layout: str, device: torch.device) -> Saved:
         raise ValueError(f"scale is {scale!r}; it must be a number")
     if not isinstance(causal, bool):
         raise ValueError(f"causal is {causal!r}; it must be True or False")
-    if sage2_error is not None and not (isinstance(sage2_error, int | float) and 0 < sage2_error < math.inf):
-        raise ValueError(f"sage2_error is {sage2_error!r}; it must be a positive number")
+    if sage2_error is not None and not (isinstance(sage2_error, int | float) and 1e-12 <= sage2_error <= 1e12):
+        raise ValueError(f"sage2_error is {sage2_error!r}; it must be a number from 1e-12 to 1e12")
     tensors = [saved[name].to(device) for name in "qkv"]
     explain(sage, *tensors, tensor_layout=layout, scale=scale, backend="torch")  # for the op's own checks
     for name, tensor in zip("qkv", tensors, strict=True):
@@ -105,10 +110,7 @@ def _load(path: Path, layout: str, device: torch.device) -> Saved:
 
 @torch.no_grad()
 def _measure(path: Path, layout: str, device: torch.device, backend: str) -> FileReport:
-    try:
-        saved = _load(path, layout, device)
-    except (OSError, TypeError, ValueError) as error:
-        return FileReport(str(path), None, {}, {"file": reason(error)})
+    saved = _load(path, layout, device)
     expected = reference.attention(*saved.tensors, **saved.options)
     results, faults = {}, {}
     for precision in PRECISIONS:

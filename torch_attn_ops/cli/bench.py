@@ -4,7 +4,6 @@ import dataclasses
 import importlib
 import json
 import math
-import os
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -110,8 +109,13 @@ def _check_plot(path: Path, chosen: dict[str, shapes.Shape]) -> None:
         refuse("--plot draws the speeds of shapes; with --overhead, name some")
     if path.suffix.lower() not in PLOT_SUFFIXES:
         refuse(f"--plot is {path}; it must end in one of {', '.join(PLOT_SUFFIXES)}")
-    if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        refuse(f"--plot is {path}, which is not a file that can be written in an existing folder")
+    try:
+        existed = path.exists()
+        path.open("ab").close()
+        if not existed:
+            path.resolve().unlink()
+    except OSError as error:
+        refuse(f"--plot is {path}, which is not a file that can be written in an existing folder: {error.strerror}")
     try:
         importlib.import_module("matplotlib")
     except ImportError as error:

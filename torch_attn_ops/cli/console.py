@@ -15,8 +15,13 @@ stdout = Console(markup=False, emoji=False, highlight=False)
 stderr = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
 
+def printable(text: str) -> str:
+    """With control characters, and a path's undecodable bytes, spelt out as escapes."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
 def complain(message: str) -> None:
-    stderr.print(f"error: {message}", style="red", soft_wrap=True)
+    stderr.print(f"error: {printable(message)}", style="red", soft_wrap=True)
 
 
 def refuse(message: str) -> NoReturn:
@@ -45,7 +50,7 @@ def table(labels: Sequence[str], figures: Sequence[str], rows: Iterable[Sequence
     columns += [Column(name, justify="right", overflow="fold") for name in figures]
     result = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for row in rows:
-        result.add_row(*row)
+        result.add_row(*map(printable, row))
     return result
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .. import explain, probe, sage
 from . import options, reference, timing
-from .console import indented, percent, reason, stderr, stdout, table
+from .console import complain, indented, percent, reason, stderr, stdout, table
 
 Outputs = tuple[Tensor, Tensor]
 
@@ -59,7 +59,9 @@ class Block(nn.Module):
 
 def demo(
     device: options.Device = None,
-    tokens: Annotated[int | None, typer.Option(min=1, help="By default 8192 on a GPU and 512 on a CPU.")] = None,
+    tokens: Annotated[
+        int | None, typer.Option(min=1, max=2**31, help="By default 8192 on a GPU and 512 on a CPU.")
+    ] = None,
 ) -> None:
     """Run a small transformer block with sage: eager, compiled, exported and, on a GPU, captured."""
     where = options.use_device(device)
@@ -68,8 +70,12 @@ def demo(
     stdout.print(f"A transformer block on {where} ({probe(where).name})", style="bold")
     stdout.print(f"{tokens} tokens, {setting.heads} heads of {setting.head_dim}, {setting.dtype}, ", end="")
     stdout.print(f'sage(q, k, v, precision="{setting.precision}")\n')
-    with torch.no_grad(), stderr.status("Compiling and timing", refresh_per_second=2):
-        rows = _run(setting._replace(tokens=tokens), where)
+    try:
+        with torch.no_grad(), stderr.status("Compiling and timing", refresh_per_second=2):
+            rows = _run(setting._replace(tokens=tokens), where)
+    except (RuntimeError, ValueError) as error:  # out of memory, or a back end that is named and refuses
+        complain(reason(error))
+        raise typer.Exit(1) from error
     stdout.print(table(["run", "back end", "precision"], ["attention error", "block error", "ms"], rows))
     stdout.print(indented("Errors are relative L1 against the block in float64. Times are the block's."))
     if where.type == "cpu":

@@ -17,7 +17,7 @@ def use_device(name: str | None) -> torch.device:
     """The device that --device names. A GPU is made current, so that events and graphs are recorded on it."""
     if name == "cpu" or (name is None and not torch.cuda.is_available()):
         return torch.device("cpu")
-    match = re.fullmatch(r"cuda(?::([0-9]+))?", name or "cuda")
+    match = re.fullmatch(r"cuda(?::([0-9]+))?", "cuda" if name is None else name)
     if match is None:
         refuse(f"--device is {name!r}; it must be cpu, cuda or cuda:N")
     index, count = int(match[1] or 0), torch.cuda.device_count()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 SYNTAX = "BATCH,HEADS[/KV_HEADS],QUERIES[xKEYS],DIM[,causal]"
-_SIZE = "([1-9][0-9]*)"
+_SIZE = "([1-9][0-9]{0,17})"  # fits in int64
 _PATTERN = re.compile(f"{_SIZE},{_SIZE}(?:/{_SIZE})?,{_SIZE}(?:x{_SIZE})?,{_SIZE}(,causal)?")
 
 
