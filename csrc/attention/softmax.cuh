@@ -31,7 +31,7 @@ struct Softmax {
   // Most tiles leave the tops where they are, and run straight through with one vote.
   template <class Visible, class Rescale>
   DEVICE void step(u32 (&tile)[SCORES], const float (&factor)[2], bool masked, Visible visible, Rescale rescale) {
-    float slope[2], offset[2], best[2];  // a weight is 2^(product * slope + offset)
+    float slope[2] = {}, offset[2] = {}, best[2] = {};  // a weight is 2^(product * slope + offset)
     auto outgrows_top = [&](int r) { return fmaf(best[r], slope[r], offset[r]) > SHIFT + SLACK; };
     bool unusual = masked;
     UNROLL for (int r = 0; r < 2; ++r) {
