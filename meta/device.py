@@ -1,4 +1,4 @@
-"""What the probe found out about a device."""
+"""What the probe found out about a device, and whether it is capturing."""
 
 from dataclasses import dataclass
 
@@ -34,3 +34,11 @@ class Capabilities:
                 f"  graph capture: {self.capture_fault or 'safe'}",
             ]
         return "\n".join(lines)
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether the device's current stream is recording a CUDA graph, so that nothing can be read back."""
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()

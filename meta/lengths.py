@@ -2,20 +2,12 @@
 
 import os
 
-import torch
 from torch import Tensor
 
 from .call import Call, Tensors
+from .device import is_capturing
 
 CHECK_VARIABLE = "TORCH_ATTN_OPS_CHECK"
-
-
-def is_capturing(device: torch.device) -> bool:
-    """Whether the device's current stream is recording a CUDA graph, so that nothing can be read back."""
-    if device.type != "cuda":
-        return False
-    with torch.cuda.device(device):
-        return torch.cuda.is_current_stream_capturing()
 
 
 def check_lengths(call: Call, tensors: Tensors) -> None:

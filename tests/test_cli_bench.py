@@ -131,6 +131,7 @@ def test_named_shapes_are_those_in_the_manual():
     [
         (["[wan]"], "shape '[wan]' is neither one of wan480"),
         (["1,4,0,64"], "positive sizes"),
+        ([f"1,1,{2**64},64"], "positive sizes"),
         (["1,4/3,64,64"], "do not divide"),
         (["-c", "sage,fast"], "--contenders has 'fast'"),
         (["--seconds", "nan"], "--seconds is nan"),

@@ -14,9 +14,3 @@ DEVICE void load_tile(void* tile, const TensorMap& map, Barrier& barrier, int ba
       "r"(column), "r"(row), "r"(head), "r"(batch)
       : "memory");
 }
-
-// Brings the same tile as far as L2.
-DEVICE void prefetch_tile(const TensorMap& map, int batch, int head, int row, int column) {
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"
-               ::"l"(&map), "r"(column), "r"(row), "r"(head), "r"(batch));
-}

@@ -34,11 +34,6 @@ struct Loader {
   }
 
   DEVICE void load_queries(const Work& work) {
-    if constexpr (C::query_stages == 1) {
-      UNROLL for (int group = 0; group < C::groups; ++group) {
-        Shared::Queries::prefetch(p.q, work.batch, work.head, work.first_query + group * GROUP_ROWS);
-      }
-    }
     shared.query_ring.await_room(n);
     shared.work(n) = work;
     Barrier& loaded = shared.query_ring.announce(n, C::groups * Shared::Queries::LOADED_BYTES);

@@ -30,10 +30,6 @@ struct alignas(1024) Tile {
     UNROLL for (int i = 0; i < PANELS; ++i) load_tile(panels[i], map, barrier, batch, head, row, i * SPAN / ITEM_BYTES);
   }
 
-  static DEVICE void prefetch(const TensorMap& map, int batch, int head, int row) {
-    UNROLL for (int i = 0; i < PANELS; ++i) prefetch_tile(map, batch, head, row, i * SPAN / ITEM_BYTES);
-  }
-
   // Bytes 32 * step onward of every row.
   DEVICE Operand columns(int step) const {
     return Operand::at<SPAN>(panels) + (32 * step / SPAN * PANEL_BYTES + 32 * step % SPAN);

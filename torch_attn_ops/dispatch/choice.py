@@ -9,8 +9,7 @@ from typing import cast
 
 from ..backends import Backend
 from ..meta.call import BACKENDS, Call
-from ..meta.device import Capabilities
-from ..meta.lengths import is_capturing
+from ..meta.device import Capabilities, is_capturing
 from .precision import fastest_precision
 from .probe import probe
 

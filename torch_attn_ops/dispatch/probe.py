@@ -9,8 +9,7 @@ from typing import Any
 import torch
 
 from ..backends.cuda import experiments
-from ..meta.device import Capabilities
-from ..meta.lengths import is_capturing
+from ..meta.device import Capabilities, is_capturing
 
 NOT_PROBED = (
     "the probe, which cannot run inside a capture, has not yet checked that capturing is safe. "

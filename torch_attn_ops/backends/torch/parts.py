@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...meta.call import Call, Tensors
-from ...meta.lengths import is_capturing
+from ...meta.device import is_capturing
 
 _TILE_ROWS = 512  # at most, so that causal and windowed calls skip most of the keys that they hide
 
