@@ -25,20 +25,25 @@ class Compiled(NamedTuple):
 
 
 def version() -> str:
+    return ".".join(map(str, _release()))
+
+
+def _release() -> tuple[int, ...]:
     nvrtc = binding("nvrtc")
     try:
-        major, minor = checked(nvrtc.nvrtcVersion())
+        return tuple(checked(nvrtc.nvrtcVersion()))
     except (RuntimeError, OSError) as error:  # the bindings load the library on the first call
         raise JitError(f"NVRTC cannot be loaded: {error}") from error
-    return f"{major}.{minor}"
 
 
 def compile_program(program: Program) -> Compiled:
     nvrtc = binding("nvrtc")
+    # From 12.9 on NVRTC also caches in the driver's folder, and what it finds there comes without ptxas's log.
+    flags = program.flags + (["--no-cache"] if _release() >= (12, 9) else [])
     names, texts = [name.encode() for name in program.headers], [text.encode() for text in program.headers.values()]
     handle = checked(nvrtc.nvrtcCreateProgram(program.source.encode(), program.name.encode(), len(names), texts, names))
     try:
-        (status,) = nvrtc.nvrtcCompileProgram(handle, len(program.flags), [flag.encode() for flag in program.flags])
+        (status,) = nvrtc.nvrtcCompileProgram(handle, len(flags), [flag.encode() for flag in flags])
         buffer = bytearray(checked(nvrtc.nvrtcGetProgramLogSize(handle)))
         checked(nvrtc.nvrtcGetProgramLog(handle, buffer))
         log = buffer.decode(errors="replace").rstrip("\0\n")
