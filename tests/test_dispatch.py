@@ -100,6 +100,11 @@ def test_auto_precision_counts_the_work_that_pays_for_quantizing(choose):
     assert choose("short", precision="int8_fp8").precision == "int8_fp8"
 
 
+@pytest.mark.parametrize("sizes", [["batch"], ["heads"], ["heads", "kv_heads"], ["q_len"], ["k_len"]], ids=" ".join)
+def test_auto_precision_is_exact_for_an_empty_call(choose, sizes):
+    assert choose("wan480", **dict.fromkeys(sizes, 0)).precision == "exact"
+
+
 def test_the_cpu_is_exact_and_plain():
     q = torch.empty(1, 1, 1, 128, dtype=torch.bfloat16).expand(1, 40, 32760, 128)
     chosen = explain(sage, q, q, q)

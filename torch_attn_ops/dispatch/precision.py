@@ -25,7 +25,7 @@ _WINS_FROM = {
 
 
 def fastest_precision(call: Call, backend: str, device: Capabilities) -> str:
-    if device.arch is None or not (call.q_len and call.k_len):
+    if device.arch is None or 0 in (call.kv_heads, call.q_len, call.k_len):
         return "exact"
     work = _work(call)
     for precision, least in _WINS_FROM.get((backend, call.head_dim), {}).items():
