@@ -72,6 +72,12 @@ def test_a_capture_that_is_not_known_to_be_safe_goes_to_triton(choose, fault):
         choose(card=card, capturing=True, backend="cuda")
 
 
+@pytest.mark.parametrize("name", ["triton", "torch"])
+def test_fp8_is_refused_below_sm89(choose, name):
+    with pytest.raises(ValueError, match=f"{name} refused: int8_fp8 needs sm89 or newer, and the GPU is sm86"):
+        choose(card={"arch": 86}, precision="int8_fp8", backend=name)
+
+
 def test_the_variable_replaces_auto_only(choose, monkeypatch):
     monkeypatch.setenv("TORCH_ATTN_OPS_BACKEND", "triton")
     assert (choose().backend, choose(backend="cuda").backend) == ("triton", "cuda")

@@ -1,8 +1,9 @@
-"""The limits that the two kernel back ends share."""
+"""The limits that back ends share."""
 
 import torch
 
 from ..meta.call import Call
+from ..meta.device import Capabilities
 
 DTYPES = (torch.float16, torch.bfloat16)
 HEAD_DIMS = (64, 128)
@@ -20,3 +21,9 @@ def kernel_refusals(call: Call) -> list[str]:
     if (length := max(call.q_len, call.k_len)) > MAX_LENGTH:
         reasons.append(f"a length of {length} is over the limit of {MAX_LENGTH}")
     return reasons
+
+
+def fp8_refusals(call: Call, device: Capabilities) -> list[str]:
+    if call.precision == "int8_fp8" and device.arch is not None and not device.fp8:
+        return [f"int8_fp8 needs sm89 or newer, and the GPU is sm{device.arch}"]
+    return []

@@ -21,7 +21,7 @@ def forward(call: Call, tensors: Tensors, out: Tensor, lse: Tensor | None) -> No
         _warn_once(choice, choice.warning)
     call, device = choice.call, choice.device
     if call.backend == "torch" or call.k_len == 0 or out.numel() == 0:
-        backend_named("torch").forward(call, device, tensors, out, lse)
+        plain.forward(call, device, tensors, out, lse)
         return
     q, k, v = tensors[:3]
     if not (_has_aligned_rows(q) and _has_aligned_rows(k) and _has_aligned_rows(v)):

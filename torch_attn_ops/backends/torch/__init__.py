@@ -2,6 +2,7 @@
 
 from ...meta.call import Call
 from ...meta.device import Capabilities
+from ..limits import fp8_refusals
 from .backward import backward
 from .forward import forward
 
@@ -9,6 +10,4 @@ __all__ = ["backward", "forward", "refusals"]
 
 
 def refusals(call: Call, device: Capabilities) -> list[str]:
-    if call.precision == "int8_fp8" and device.arch is not None and not device.fp8:
-        return [f"precision='int8_fp8' needs sm89 or newer, and this GPU is sm{device.arch}"]
-    return []
+    return fp8_refusals(call, device)

@@ -4,14 +4,12 @@ from torch import Tensor
 
 from ...meta.call import Call, Tensors
 from ...meta.device import Capabilities
-from ..limits import kernel_refusals
+from ..limits import fp8_refusals, kernel_refusals
 from .availability import device_fault
 
 
 def refusals(call: Call, device: Capabilities) -> list[str]:
-    reasons = kernel_refusals(call)
-    if call.precision == "int8_fp8" and device.arch is not None and not device.fp8:
-        reasons.append(f"int8_fp8 needs sm89 or newer, and the GPU is sm{device.arch}")
+    reasons = kernel_refusals(call) + fp8_refusals(call, device)
     if (fault := device_fault(device)) is not None:
         reasons.append(fault)
     return reasons
