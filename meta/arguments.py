@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .call import Call, Tensors
+from .call import TENSOR_OPTIONS, Call, Tensors
 from .checks import Spec, check_inputs, check_tensor_options, check_values, surely
 
 
@@ -35,9 +35,11 @@ class Arguments(NamedTuple):
     dropout_p: float = 0.0
     seed: Tensor | None = None
     deterministic: bool = False
+    q_descale: Tensor | None = None
+    k_descale: Tensor | None = None
+    v_descale: Tensor | None = None
 
 
-_TENSOR_OPTIONS = Tensors._fields[3:]
 _PLAIN = frozenset(Arguments._fields[: Arguments._fields.index("attn_mask")])  # these are hashable as they are
 
 
@@ -53,7 +55,7 @@ def describe(q: Tensor, k: Tensor, v: Tensor, values: tuple[Any, ...], traced: b
         tensors = Tensors(q, k, v)
     else:
         arguments = Arguments(*values)
-        tensors = Tensors(q, k, v, *[getattr(arguments, name) for name in _TENSOR_OPTIONS])
+        tensors = Tensors(q, k, v, *[getattr(arguments, name) for name in TENSOR_OPTIONS])
         values = tuple([_hashable(value) for value in values])
     call = (_build if traced else _cached)(
         (q.shape, q.dtype, q.device), (k.shape, k.dtype, k.device), (v.shape, v.dtype, v.device), values
@@ -70,7 +72,7 @@ def _hashable(value: Any) -> Any:
 def _build(q: Spec, k: Spec, v: Spec, values: tuple[Any, ...]) -> Call:
     given = Arguments(*values)._asdict()
     check_values(given)
-    specs = {name: given[name] for name in _TENSOR_OPTIONS if given[name] is not None}
+    specs = {name: given[name] for name in TENSOR_OPTIONS if given[name] is not None}
     layout = "packed" if "cu_seqlens_q" in specs or "cu_seqlens_k" in specs else given["tensor_layout"]
     queries, keys, value_dim = check_inputs(q, k, v, layout)
     batch = check_tensor_options(specs, q[2], queries, keys)

@@ -6,8 +6,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-PRECISIONS = ("exact", "int8", "int8_fp8")
+from .quantized import Extent, QuantizedKeys, QuantizedQueries, QuantizedValues
+
+SAGE_PRECISIONS = ("exact", "int8", "int8_fp8")
+PRECISIONS = (*SAGE_PRECISIONS, "fp8")
 BACKENDS = ("cuda", "triton", "torch")
+
+
+class Staged(NamedTuple):
+    """The inputs that came in their quantized forms. Their `data` also stands in for q, k or v in `Tensors`."""
+
+    queries: QuantizedQueries | None
+    keys: QuantizedKeys
+    values: QuantizedValues | None  # given exactly if the precision is int8_fp8
 
 
 class Tensors(NamedTuple):
@@ -24,6 +35,13 @@ class Tensors(NamedTuple):
     seqused_q: Tensor | None = None
     seqused_k: Tensor | None = None
     seed: Tensor | None = None
+    q_descale: Tensor | None = None
+    k_descale: Tensor | None = None
+    v_descale: Tensor | None = None
+    staged: Staged | None = None
+
+
+TENSOR_OPTIONS = Tensors._fields[3:-1]
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +53,7 @@ class Call:
     """
 
     device: torch.device
-    dtype: torch.dtype
+    dtype: torch.dtype  # of q, k and v; for a staged one, of the tensor that it was made from
     layout: str  # "HND", "NHD", or "packed": (total, heads, dim)
     batch: int  # when packed, the number of sequences
     heads: int
@@ -54,6 +72,21 @@ class Call:
     options: frozenset[str]  # the arguments in use beyond dense causal attention, by name: "sinks", "softcap", ...
     precision: str  # "auto" until dispatch has chosen one of PRECISIONS
     backend: str  # "auto" until dispatch has chosen one of BACKENDS
+    staged: str = ""  # those of "qkv" that come in their quantized forms
+
+    @property
+    def out_dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.dtype == torch.float8_e4m3fn else self.dtype
+
+    @property
+    def fp8_values(self) -> bool:
+        return self.precision in ("int8_fp8", "fp8")
+
+    @property
+    def reach(self) -> tuple[int | None, int | None]:
+        """How far a query sees to the left and right of its key; None where there is no limit."""
+        left, right = (side if 0 <= side < self.q_len + self.k_len else None for side in self.window)
+        return left, 0 if self.is_causal else right
 
     @property
     def softmax_scale(self) -> float:
@@ -63,6 +96,10 @@ class Call:
     def diagonal(self) -> int:
         """In a dense call with whole sequences, query i is aligned with key i + diagonal."""
         return self.k_len - self.q_len if self.align == "bottom_right" else 0
+
+    @property
+    def key_extent(self) -> Extent:
+        return Extent(self.batch, self.kv_heads, self.k_len, self.device, self.layout == "packed")
 
     def strides(self, tensor: Tensor) -> tuple[int, int, int]:
         """The (batch, head, token) strides of a tensor laid out like q, in elements."""

@@ -1,7 +1,14 @@
-"""The quantized forms of K and V, which every back end writes and reads alike.
+"""The quantized forms of Q, K and V, which every back end writes and reads alike.
 
-Q and K are both multiplied by one orthonormal matrix, `rotation`, which leaves their products as they are and spreads
-a large channel over the others. Q then gets one INT8 scale a row, inside the attention kernel. Rounding is to nearest.
+Rows are padded with zeros to their `stored_width`, W. Q and K are then both multiplied by one orthonormal matrix,
+`rotation(W)`, which leaves their products as they are and spreads a large channel over the others. Their codes are
+INT8, or in the fp8 precision e4m3, with FP8_MAX for INT8_MAX. Rounding is to nearest.
+
+The slots of a sequence's last block that lie past its end hold zeros. Keys that a key mask hides do not count towards
+means and ranges, and are stored saturated.
+
+Packed sequences share one batch row, in which sequence b's blocks begin at cu_seqlens_k[b] // KEY_BLOCK + b. Means,
+and V's scales and centers, keep a row for each sequence. Blocks that no sequence uses may hold anything.
 """
 
 from typing import NamedTuple
@@ -9,9 +16,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .call import Call
-
-KEY_BLOCK = 128  # keys that share a scale; both forms are padded with zeros to whole blocks
+KEY_BLOCK = 128  # keys that share a scale
+WIDTH_STEP = 64
 INT8_MAX = 127.0
 FP8_MAX = 448.0
 SMALLEST_RANGE = 1e-30  # a range is taken to be at least this, so that its inverse is finite
@@ -21,10 +27,17 @@ SMALLEST_RANGE = 1e-30  # a range is taken to be at least this, so that its inve
 KEY_ORDER = (0, 1, 8, 9, 2, 3, 10, 11, 4, 5, 12, 13, 6, 7, 14, 15)
 
 
+class QuantizedQueries(NamedTuple):
+    """q @ rotation is about data * scale. Unless Q was staged, this exists only inside the attention kernel."""
+
+    data: Tensor  # int8 (B, H, Sq, W)
+    scale: Tensor  # fp32 (B, H, Sq): the row's largest magnitude / INT8_MAX
+
+
 class QuantizedKeys(NamedTuple):
     """(k - mean) @ rotation is about data * scale."""
 
-    data: Tensor  # int8 (B, Hkv, blocks * KEY_BLOCK, D)
+    data: Tensor  # int8 (B, Hkv, blocks * KEY_BLOCK, W)
     scale: Tensor  # fp32 (B, Hkv, blocks): the block's largest magnitude / INT8_MAX
     mean: Tensor  # fp32 (B, Hkv, D), not rotated
 
@@ -36,7 +49,7 @@ class QuantizedValues(NamedTuple):
     sign. Unlike the mean it makes no value larger, and so never harms a head whose sink token has a small value.
     """
 
-    data: Tensor  # float8_e4m3fn (B, Hkv, blocks, Dv, KEY_BLOCK): each block transposed, its keys in KEY_ORDER
+    data: Tensor  # float8_e4m3fn (B, Hkv, blocks, W, KEY_BLOCK): each block transposed, its keys in KEY_ORDER
     scale: Tensor  # fp32 (B, Hkv, Dv): the channel's largest |v - center| / FP8_MAX
     center: Tensor  # fp32 (B, Hkv, Dv)
 
@@ -45,22 +58,45 @@ def key_blocks(length: int) -> int:
     return -(-length // KEY_BLOCK)
 
 
-def empty_keys(call: Call) -> QuantizedKeys:
-    heads, blocks = (call.batch, call.kv_heads), key_blocks(call.k_len)
-    return QuantizedKeys(
-        torch.empty((*heads, blocks * KEY_BLOCK, call.head_dim), dtype=torch.int8, device=call.device),
-        torch.empty((*heads, blocks), dtype=torch.float32, device=call.device),
-        torch.empty((*heads, call.head_dim), dtype=torch.float32, device=call.device),
-    )
+def stored_width(dim: int) -> int:
+    return -(-dim // WIDTH_STEP) * WIDTH_STEP
 
 
-def empty_values(call: Call) -> QuantizedValues:
-    heads, blocks = (call.batch, call.kv_heads), key_blocks(call.k_len)
-    return QuantizedValues(
-        torch.empty((*heads, blocks, call.value_dim, KEY_BLOCK), dtype=torch.float8_e4m3fn, device=call.device),
-        torch.empty((*heads, call.value_dim), dtype=torch.float32, device=call.device),
-        torch.empty((*heads, call.value_dim), dtype=torch.float32, device=call.device),
-    )
+class Extent(NamedTuple):
+    """The sizes that a form is allocated for."""
+
+    batch: int
+    heads: int
+    tokens: int
+    device: torch.device
+    packed: bool = False  # `tokens` is then the total of all `batch` sequences
+
+    @property
+    def blocks(self) -> tuple[int, int, int]:
+        """The leading sizes of what a form keeps for each block."""
+        if self.packed:
+            return 1, self.heads, self.tokens // KEY_BLOCK + self.batch
+        return self.batch, self.heads, key_blocks(self.tokens)
+
+    def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+
+def empty_queries(extent: Extent, dim: int) -> QuantizedQueries:
+    rows = extent.batch, extent.heads, extent.tokens
+    return QuantizedQueries(extent.empty(*rows, stored_width(dim), dtype=torch.int8), extent.empty(*rows))
+
+
+def empty_keys(extent: Extent, dim: int, codes: torch.dtype = torch.int8) -> QuantizedKeys:
+    batch, heads, blocks = extent.blocks
+    data = extent.empty(batch, heads, blocks * KEY_BLOCK, stored_width(dim), dtype=codes)
+    return QuantizedKeys(data, extent.empty(batch, heads, blocks), extent.empty(extent.batch, heads, dim))
+
+
+def empty_values(extent: Extent, dim: int) -> QuantizedValues:
+    data = extent.empty(*extent.blocks, stored_width(dim), KEY_BLOCK, dtype=torch.float8_e4m3fn)
+    channels = extent.batch, extent.heads, dim
+    return QuantizedValues(data, extent.empty(*channels), extent.empty(*channels))
 
 
 def rotation(dim: int, device: torch.device) -> Tensor:

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ..meta.call import Call, Tensors
 from ..meta.device import Capabilities
+from ..meta.staging import Form, Sources, Staging
 
 
 class Backend(Protocol):
@@ -15,6 +16,20 @@ class Backend(Protocol):
     def forward(self, call: Call, device: Capabilities, tensors: Tensors, out: Tensor, lse: Tensor | None) -> None:
         """Write attention into `out`, which is laid out like q and may be q itself, and into the contiguous `lse`.
 
-        `call.precision` is no longer "auto". The kernel back ends get no call without queries or keys, and q, k, v
-        and out reach them with a last stride of 1 and 16-byte aligned rows. Other strides may be anything, 0 too.
+        `call.precision` is no longer "auto". The kernel back ends get no call without queries or keys, and may rely
+        on this much:
+
+        - q, k, v and out have a last stride of 1 and 16-byte aligned rows. Other strides may be anything, 0 too.
+          What follows a row's last channel is not theirs to use or to write.
+        - Lengths are contiguous int32, but may hold any value.
+        - Slopes are fp32 (B, H), with any strides. Sinks (H,) and descales (B, Hkv) are contiguous fp32.
+        - The mask is 4-D, with size 1 wherever it broadcasts, and any strides and alignment.
+        - A staged form has the call's batch. Its data is (B, heads, ...) in either layout, 16-byte aligned, with any
+          first two strides and contiguous beyond them. Its other tensors are contiguous and 16-byte aligned.
         """
+
+    def staging_refusals(self, staging: Staging, device: Capabilities) -> list[str]:
+        """Why this back end cannot make the form; empty if it can."""
+
+    def stage(self, staging: Staging, device: Capabilities, sources: Sources, form: Form) -> None:
+        """Write every element of the contiguous `form`. The kernel back ends get no empty tensor."""

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ..meta.arguments import Arguments
-from ..meta.call import Tensors
+from ..meta.call import TENSOR_OPTIONS
 from ..meta.outputs import Gradients
 from . import inner
 from .library import LIBRARY, implement
@@ -26,7 +26,7 @@ class _Attention(torch.autograd.Function):
         with below_autograd():
             out, lse = inner.forward(q, k, v, True, *values)
         options = Arguments(*values)._asdict()
-        ctx.save_for_backward(q, k, v, out, lse, *[options.pop(name) for name in Tensors._fields[3:]])
+        ctx.save_for_backward(q, k, v, out, lse, *[options.pop(name) for name in TENSOR_OPTIONS])
         ctx.options = options
         ctx.set_materialize_grads(False)
         return out, lse
@@ -34,7 +34,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
         q, k, v, out, lse, *rest = ctx.saved_tensors
-        options = dict(zip(Tensors._fields[3:], rest, strict=True), **ctx.options)
+        options = dict(zip(TENSOR_OPTIONS, rest, strict=True), **ctx.options)
         needed = dict(zip(_INPUTS, ctx.needs_input_grad, strict=True))
         wanted = [needed[name] for name in Gradients._fields]
         grad_out = torch.zeros_like(out) if grad_out is None else grad_out

@@ -21,7 +21,10 @@ _PARAMS = struct.Struct(f"={2 * arguments.ROWS}{2 * arguments.QUANTIZED}Q4i")  #
 def quantize(call: Call, device: Capabilities, k: Tensor, v: Tensor) -> tuple[QuantizedKeys, QuantizedValues | None]:
     """K's quantized form, and V's if the call's precision uses it."""
     variant, find_statistics, round_blocks = _kernels(call, device)
-    keys, values = empty_keys(call), empty_values(call) if variant.quantize_values else None
+    keys, values = (
+        empty_keys(call.key_extent, call.head_dim),
+        empty_values(call.key_extent, call.value_dim) if variant.quantize_values else None,
+    )
     # The chunks follow from the length alone, so that a head's mean has the same bits in any batch.
     blocks = key_blocks(call.k_len)
     chunks = min(variant.most_chunks, -(-blocks // 2))

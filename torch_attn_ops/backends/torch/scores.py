@@ -33,15 +33,9 @@ class Softmax(NamedTuple):
         return self.weights.div_(total.clamp(min=1))
 
 
-def _reach(call: Call) -> tuple[int | None, int | None]:
-    """How far a query sees to the left and right of its key; None where there is no limit."""
-    left, right = (side if 0 <= side < call.q_len + call.k_len else None for side in call.window)
-    return left, 0 if call.is_causal else right
-
-
 def tiles(call: Call, part: Part) -> Iterator[Tile]:
     """Leaves out rows that surely see no key. The keys start on a block of the quantized forms."""
-    left, right = _reach(call)
+    left, right = call.reach
     low, high = part.diagonals if call.align == "bottom_right" else (0, 0)
     for rows in slices(part.queries.padded, part.tile_rows):
         start = 0 if left is None else max(0, rows.start + low - left)
@@ -63,7 +57,7 @@ def cap(call: Call, scores: Tensor) -> Tensor:
 
 def bias_and_hide(call: Call, tensors: Tensors, part: Part, tile: Tile, scores: Tensor) -> Tensor:
     """Add ALiBi and the mask, and set the scores of keys that are not visible to -inf, in place."""
-    left, right = _reach(call)
+    left, right = call.reach
     hidden = []
     if left is not None or right is not None or tensors.alibi_slopes is not None:
         i, j = (torch.arange(span.start, span.stop, device=call.device) for span in tile)

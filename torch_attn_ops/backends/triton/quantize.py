@@ -43,8 +43,8 @@ class Chunk(NamedTuple):
 
 def quantize(call: Call, device: Capabilities, k: Tensor, v: Tensor) -> tuple[QuantizedKeys, QuantizedValues | None]:
     """k and v are in the call's layout. V is quantized only for int8_fp8."""
-    keys = empty_keys(call)
-    values = empty_values(call) if call.precision == "int8_fp8" else None
+    keys = empty_keys(call.key_extent, call.head_dim)
+    values = empty_values(call.key_extent, call.value_dim) if call.precision == "int8_fp8" else None
     blocks = key_blocks(call.k_len)
     chunk_blocks = -(-blocks // MAX_CHUNKS.value)
     chunks = -(-blocks // chunk_blocks)
