@@ -18,12 +18,15 @@ def kernel_refusals(call: Call) -> list[str]:
         reasons.append(f"the head size is {call.head_dim}, not 64 or 128")
     if call.value_dim != call.head_dim:
         reasons.append(f"v's head size, {call.value_dim}, differs from q's, {call.head_dim}")
-    if (length := max(call.q_len, call.k_len)) > MAX_LENGTH:
-        reasons.append(f"a length of {length} is over the limit of {MAX_LENGTH}")
-    return reasons
+    return reasons + length_refusals(call.q_len, call.k_len)
+
+
+def length_refusals(*lengths: int) -> list[str]:
+    longest = max(lengths)
+    return [f"a length of {longest} is over the limit of {MAX_LENGTH}"] if longest > MAX_LENGTH else []
 
 
 def fp8_refusals(call: Call, device: Capabilities) -> list[str]:
-    if call.precision == "int8_fp8" and device.arch is not None and not device.fp8:
-        return [f"int8_fp8 needs sm89 or newer, and the GPU is sm{device.arch}"]
+    if call.fp8_values and device.arch is not None and not device.fp8:
+        return [f"{call.precision} needs sm89 or newer, and the GPU is sm{device.arch}"]
     return []
