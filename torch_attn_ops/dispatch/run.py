@@ -8,6 +8,7 @@ from torch import Tensor
 from ..backends import torch as plain
 from ..meta.call import Call, Tensors
 from ..meta.outputs import Gradients
+from . import operands
 from .choice import Choice, backend_named, choose
 from .probe import probe
 
@@ -20,15 +21,15 @@ def forward(call: Call, tensors: Tensors, out: Tensor, lse: Tensor | None) -> No
     if choice.warning is not None:
         _warn_once(choice, choice.warning)
     call, device = choice.call, choice.device
+    if tensors.staged is not None:
+        tensors = operands.with_whole_batch(call, tensors, tensors.staged)
     if call.backend == "torch" or call.k_len == 0 or out.numel() == 0:
         plain.forward(call, device, tensors, out, lse)
         return
-    q, k, v = tensors[:3]
-    if not (_has_aligned_rows(q) and _has_aligned_rows(k) and _has_aligned_rows(v)):
-        tensors = tensors._replace(q=_with_aligned_rows(q), k=_with_aligned_rows(k), v=_with_aligned_rows(v))
-    target = out if _has_aligned_rows(out) else out.new_empty(out.shape)
-    backend_named(call.backend).forward(call, device, tensors, target, lse)
-    if target is not out:
+    view = operands.aligned_view(out)
+    target = operands.empty_with_aligned_rows(out) if view is None else view
+    backend_named(call.backend).forward(call, device, operands.for_kernels(call, tensors), target, lse)
+    if view is None:
         out.copy_(target)
 
 
@@ -50,16 +51,3 @@ def _warn_once(choice: Choice, message: str) -> None:
     if key not in _warned:
         _warned.add(key)
         warnings.warn(message, stacklevel=2)
-
-
-def _has_aligned_rows(tensor: Tensor) -> bool:
-    *outer, last = tensor.stride()
-    bits = 0
-    for stride in outer:
-        bits |= stride
-    return last == 1 and (bits * tensor.element_size() | tensor.data_ptr()) % 16 == 0
-
-
-def _with_aligned_rows(tensor: Tensor) -> Tensor:
-    # Not contiguous(), which keeps a misaligned pointer, and odd strides on dimensions of size 1.
-    return tensor if _has_aligned_rows(tensor) else tensor.new_empty(tensor.shape).copy_(tensor)

@@ -1,0 +1,115 @@
+"""Turns the tensors that a user gave into those that `backends.Backend` promises, copying only what it must."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from ..backends.limits import MAX_LENGTH
+from ..backends.masks import compact
+from ..meta.call import Call, Staged, Tensors
+from ..meta.quantized import QuantizedKeys, QuantizedQueries, QuantizedValues
+
+ALIGNMENT = 16  # bytes
+
+AnyForm = TypeVar("AnyForm", QuantizedQueries, QuantizedKeys, QuantizedValues)
+
+
+def for_kernels(call: Call, tensors: Tensors) -> Tensors:
+    if tensors.staged is not None:
+        tensors = _with_forms(tensors, tensors.staged, _addressable_data, _dense)
+    q, k, v = tensors[:3]
+    if not (has_aligned_rows(q) and has_aligned_rows(k) and has_aligned_rows(v)):
+        tensors = tensors._replace(q=with_aligned_rows(q), k=with_aligned_rows(k), v=with_aligned_rows(v))
+    if not call.options:
+        return tensors
+    return tensors._replace(
+        **{name: _CONVERSIONS[name](getattr(tensors, name), call) for name in call.options if name in _CONVERSIONS}
+    )
+
+
+def with_whole_batch(call: Call, tensors: Tensors, staged: Staged) -> Tensors:
+    """A staged call's inputs, with those of batch 1 expanded."""
+
+    def expanded(tensor: Tensor) -> Tensor:
+        return tensor if tensor.shape[0] == call.batch else tensor.expand(call.batch, *tensor.shape[1:])
+
+    return _with_forms(tensors._replace(v=expanded(tensors.v)), staged, expanded, expanded)
+
+
+def has_aligned_rows(tensor: Tensor) -> bool:
+    return _are_aligned(tensor, tensor.stride())
+
+
+def aligned_view(tensor: Tensor) -> Tensor | None:
+    """The same elements with aligned rows, if only the strides of dimensions of size 1 were in the way."""
+    if has_aligned_rows(tensor):
+        return tensor
+    *outer, last = (0 if size == 1 else step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    strides = *outer, 1 if tensor.shape[-1] == 1 else last
+    return tensor.as_strided(tensor.shape, strides) if _are_aligned(tensor, strides) else None
+
+
+def empty_with_aligned_rows(like: Tensor) -> Tensor:
+    *outer, dim = like.shape
+    return like.new_empty(*outer, dim + -dim % (ALIGNMENT // like.element_size()))[..., :dim]
+
+
+def with_aligned_rows(tensor: Tensor) -> Tensor:
+    if (view := aligned_view(tensor)) is not None:
+        return view
+    distinct = _distinct(tensor, tensor.ndim - 1)
+    return empty_with_aligned_rows(distinct).copy_(distinct).expand(tensor.shape)
+
+
+def _are_aligned(tensor: Tensor, strides: Sequence[int]) -> bool:
+    *outer, last = strides
+    bits = 0
+    for stride in outer:
+        bits |= stride
+    return last == 1 and (bits * tensor.element_size() | tensor.data_ptr()) % ALIGNMENT == 0
+
+
+def _distinct(tensor: Tensor, dimensions: int) -> Tensor:
+    """Without the repeats that a stride of 0 makes in the leading dimensions."""
+    return tensor[tuple(slice(None if step else 1) for step in tensor.stride()[:dimensions])]
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    """As contiguous and aligned fp32."""
+    if tensor.dtype == torch.float32 and tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT == 0:
+        return tensor
+    return tensor.new_empty(tensor.shape, dtype=torch.float32).copy_(tensor)
+
+
+def _addressable_data(data: Tensor) -> Tensor:
+    view = aligned_view(data)
+    if view is not None and (view.is_contiguous() or view[0, 0].is_contiguous()):
+        return view
+    return _distinct(data, 2).clone(memory_format=torch.contiguous_format).expand(data.shape)
+
+
+def _with_forms(
+    tensors: Tensors, staged: Staged, for_data: Callable[[Tensor], Tensor], for_others: Callable[[Tensor], Tensor]
+) -> Tensors:
+    def converted(form: AnyForm) -> AnyForm:
+        return form._make([for_data(form.data), *map(for_others, form[1:])])
+
+    queries, keys, values = staged
+    staged = Staged(queries and converted(queries), converted(keys), values and converted(values))
+    data = {name: form.data for name, form in zip("qkv", staged, strict=True) if form is not None}
+    return tensors._replace(staged=staged, **data)
+
+
+def _lengths(lengths: Tensor, call: Call) -> Tensor:
+    # Clamped first, or a length that is too long could wrap around to a short one.
+    return (lengths if lengths.dtype == torch.int32 else lengths.clamp(0, MAX_LENGTH).int()).contiguous()
+
+
+_CONVERSIONS: dict[str, Callable[[Tensor, Call], Tensor]] = {
+    "attn_mask": lambda mask, call: compact(mask),
+    "alibi_slopes": lambda slopes, call: slopes.float().expand(call.batch, call.heads),
+    **dict.fromkeys(("sinks", "q_descale", "k_descale", "v_descale"), lambda x, call: x.float().contiguous()),
+    **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k"), _lengths),
+}
