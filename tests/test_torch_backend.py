@@ -51,7 +51,9 @@ def test_stored_forms_decode_to_their_inputs(device):
     q, k, v = qkv(device, k_len=200, dtype=torch.float32)
     k, v = k + 50, v + torch.tensor([0, 9, -9, 0], device=device).repeat(16)
     keys, values, call = quantize.quantize_keys(k), quantize.quantize_values(v), describe(q, k, v, ())[0]
-    for ours, layout in zip((*keys, *values), (*empty_keys(call), *empty_values(call)), strict=True):
+    for ours, layout in zip(
+        (*keys, *values), (*empty_keys(call.key_extent, 64), *empty_values(call.key_extent, 64)), strict=True
+    ):
         assert (ours.shape, ours.stride(), ours.dtype) == (layout.shape, layout.stride(), layout.dtype)
 
     steps = keys.scale.repeat_interleave(128, 2)[:, :, :200, None]

@@ -4,6 +4,7 @@ import torch
 
 from ..meta.call import Call
 from ..meta.device import Capabilities
+from ..meta.staging import Staging
 
 DTYPES = (torch.float16, torch.bfloat16)
 HEAD_DIMS = (64, 128)
@@ -27,6 +28,15 @@ def length_refusals(*lengths: int) -> list[str]:
 
 
 def fp8_refusals(call: Call, device: Capabilities) -> list[str]:
-    if call.fp8_values and device.arch is not None and not device.fp8:
-        return [f"{call.precision} needs sm89 or newer, and the GPU is sm{device.arch}"]
-    return []
+    return _without_fp8(call.precision, device) if call.fp8_values else []
+
+
+def form_refusals(staging: Staging, device: Capabilities) -> list[str]:
+    """A form that nothing on the device can attend to is refused now, while the caller still has its source."""
+    return _without_fp8("v's FP8 form", device) if staging.role == "v" else []
+
+
+def _without_fp8(what: str, device: Capabilities) -> list[str]:
+    if device.arch is None or device.fp8:
+        return []
+    return [f"{what} needs sm89 or newer, and the GPU is sm{device.arch}"]

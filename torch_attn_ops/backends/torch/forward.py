@@ -8,10 +8,9 @@ from ...meta.device import Capabilities
 from ...meta.outputs import accumulator
 from . import quantize
 from .arithmetic import grouped_matmul, without_autocast
+from .operands import operands
 from .parts import Part, destination, parts
-from .scores import Tile, bias_and_hide, cap, dropout_factors, mask_window, sink_logits, softmax, tiles
-
-_HIDES = -10_000  # an additive key mask at or below this hides its key from the means and scales
+from .scores import bias_and_hide, cap, dropout_factors, sink_logits, softmax, tiles
 
 
 def forward(call: Call, device: Capabilities, tensors: Tensors, out: Tensor, lse: Tensor | None) -> None:
@@ -32,28 +31,17 @@ def forward(call: Call, device: Capabilities, tensors: Tensors, out: Tensor, lse
 
 def _attend(call: Call, tensors: Tensors, part: Part) -> tuple[Tensor, Tensor]:
     dtype = accumulator(call.dtype)
-    q = part.queries.read(call.heads_first(tensors.q), dtype)
-    k, v = (part.keys.read(call.heads_first(x), dtype) for x in (tensors.k, tensors.v))
+    q, k, v, offset, weight_dtype = operands(call, tensors, part)
+    accuracy = call.dtype if call.precision == "exact" else torch.float32
     sinks = sink_logits(tensors, part.queries.heads, dtype)
-    accuracy, offset, weight_dtype = call.dtype, None, None
-    if call.precision != "exact":
-        accuracy, counted = torch.float32, _counted_keys(call, tensors, part)
-        k, mean = quantize.rounded_keys(k, counted)
-        offset = grouped_matmul(q, mean.mT.to(dtype), accuracy)  # softcap, sinks and lse need the true scores
-        if call.precision == "int8_fp8":
-            weight_dtype, v = torch.float8_e4m3fn, quantize.rounded_values(v, counted)
-        else:
-            weight_dtype = torch.float16 if call.dtype == torch.float16 else torch.bfloat16
-            v = v.to(weight_dtype)
-        q, k, v = quantize.rounded_queries(q).to(dtype), k.to(dtype), v.to(dtype)
-
+    needs_true_scores = call.softcap or sinks is not None  # otherwise a row's offset moves only its lse
     out = q.new_zeros((*q.shape[:3], call.value_dim))
     lse = q.new_full((*q.shape[:3], 1), -torch.inf)
     if sinks is not None:
         lse.copy_(sinks)
     for tile in tiles(call, part):
         scores = grouped_matmul(q[:, :, tile.rows], k[:, :, tile.keys].mT, accuracy)
-        if offset is not None:
+        if offset is not None and needs_true_scores:
             scores.add_(offset[:, :, tile.rows])
         scores = cap(call, scores.mul_(call.softmax_scale))
         row = softmax(bias_and_hide(call, tensors, part, tile, scores), sinks)
@@ -66,21 +54,6 @@ def _attend(call: Call, tensors: Tensors, part: Part) -> tuple[Tensor, Tensor]:
         if (factors := dropout_factors(call, tensors, part, tile, dtype)) is not None:
             p.mul_(factors)
         out[:, :, tile.rows] = grouped_matmul(p, v[:, :, tile.keys], accuracy).masked_fill_(row.empty, 0)
+    if offset is not None and not needs_true_scores:
+        lse.add_(offset * call.softmax_scale)
     return out, lse
-
-
-def _counted_keys(call: Call, tensors: Tensors, part: Part) -> Tensor | None:
-    """A sequence's own keys, less those that a key mask hides from every head that shares them, unless that is all."""
-    used = None if part.keys.unused is None else ~part.keys.unused
-    if tensors.attn_mask is None:
-        return used
-    mask = mask_window(tensors.attn_mask, part, Tile(slice(None), slice(None)))
-    if mask.shape[2] > 1 and mask.stride(2) != 0:
-        return used
-    mask = mask[:, :, 0].expand(-1, -1, call.k_len)
-    shown = mask if mask.dtype == torch.bool else mask > _HIDES
-    if shown.shape[1] > 1:
-        shown = shown.unflatten(1, (-1, call.heads // call.kv_heads)).any(2)
-    shown = shown[..., None] if used is None else shown[..., None] & used
-    all_hidden = ~shown.any(2, keepdim=True)
-    return shown | (all_hidden if used is None else all_hidden & used)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...meta.call import Call, Tensors
 from ...meta.device import is_capturing
+from ...meta.quantized import stored_width
 
 _TILE_ROWS = 512  # at most, so that causal and windowed calls skip most of the keys that they hide
 
@@ -102,7 +103,7 @@ def parts(call: Call, tensors: Tensors) -> Iterator[Part]:
     group, budget = call.heads // call.kv_heads, tile_elements(call.device)
     for bucket in _buckets(call, queries, keys):
         rows = max(1, min(bucket.q_len, _TILE_ROWS, budget // (group * bucket.k_len)))
-        inputs = (group * bucket.q_len + bucket.k_len) * max(call.head_dim, call.value_dim)
+        inputs = (group * bucket.q_len + bucket.k_len) * stored_width(max(call.head_dim, call.value_dim))
         pairs = max(1, budget // max(group * rows * bucket.k_len, inputs))  # of a sequence and a KV head
         for batch, heads in itertools.product(
             slices(len(bucket.sequences), max(1, pairs // call.kv_heads)), slices(call.kv_heads, pairs)
