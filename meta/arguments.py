@@ -74,8 +74,8 @@ def _build(q: Spec, k: Spec, v: Spec, values: tuple[Any, ...]) -> Call:
     check_values(given)
     specs = {name: given[name] for name in TENSOR_OPTIONS if given[name] is not None}
     layout = "packed" if "cu_seqlens_q" in specs or "cu_seqlens_k" in specs else given["tensor_layout"]
-    queries, keys, value_dim = check_inputs(q, k, v, layout)
-    batch = check_tensor_options(specs, q[2], queries, keys)
+    queries, keys, value_dim = check_inputs(q, k, v, layout, given["precision"])
+    batch = check_tensor_options(specs, q, queries, keys)
     left, right = given["window_size"] or (-1, -1)
     options = specs.keys() - {"seed"} | {name for name in ("softcap", "dropout_p") if given[name]}
     if not (surely(left == -1) and surely(right == -1)):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .call import BACKENDS, PRECISIONS
+from .call import BACKENDS, SAGE_PRECISIONS
 
 Spec = tuple[Sequence[int], torch.dtype, torch.device]  # all that the checks need of a tensor
 
@@ -15,7 +15,7 @@ INTEGERS = (torch.int32, torch.int64)
 
 _FP32 = torch.finfo(torch.float32)  # scale and softcap are applied in it
 _CHOICES = {
-    "precision": ("auto", *PRECISIONS),
+    "precision": ("auto", *SAGE_PRECISIONS),
     "backend": ("auto", *BACKENDS),
     "tensor_layout": ("HND", "NHD"),
     "align": ("bottom_right", "top_left"),
@@ -25,7 +25,14 @@ _DIMENSIONS = {
     "NHD": ("batch", "tokens", "heads", "dim"),
     "packed": ("tokens", "heads", "dim"),
 }
-_DTYPES = {"attn_mask": (torch.bool, *FLOATS), "alibi_slopes": FLOATS, "sinks": FLOATS, "seed": (torch.int64,)}
+_DESCALES = ("q_descale", "k_descale", "v_descale")
+_DTYPES = {
+    "attn_mask": (torch.bool, *FLOATS),
+    "alibi_slopes": FLOATS,
+    "sinks": FLOATS,
+    "seed": (torch.int64,),
+    **dict.fromkeys(_DESCALES, (torch.float32,)),
+}
 
 
 class Sizes(NamedTuple):
@@ -54,10 +61,15 @@ def check_given(*tensors: torch.Tensor | None) -> None:
             raise TypeError(f"{('q', 'k', 'v', 'out')[at]} is None; it must be a tensor")
 
 
+def check_choice(name: str, value: str) -> None:
+    if value not in _CHOICES[name]:
+        raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, _CHOICES[name]))}")
+
+
 def check_values(given: Mapping[str, Any]) -> None:
-    for name, choices in _CHOICES.items():
-        if given[name] not in choices:
-            raise ValueError(f"{name} is {given[name]!r}; it must be one of {', '.join(map(repr, choices))}")
+    for name in _CHOICES:
+        if (name, given[name]) != ("precision", "fp8"):  # what the fp8 ops pass, and no user can
+            check_choice(name, given[name])
     if not 0 <= given["dropout_p"] < 1:
         raise ValueError(f"dropout_p is {given['dropout_p']}; it must be at least 0 and below 1")
     if given["softcap"] != 0 and not _FP32.tiny <= given["softcap"] <= _FP32.max:
@@ -69,9 +81,9 @@ def check_values(given: Mapping[str, Any]) -> None:
         raise ValueError(f"window_size is {window}; it must be (left, right), each at least 0, or -1 for unbounded")
 
 
-def check_inputs(q: Spec, k: Spec, v: Spec, layout: str) -> tuple[Sizes, Sizes, int]:
+def check_inputs(q: Spec, k: Spec, v: Spec, layout: str, precision: str) -> tuple[Sizes, Sizes, int]:
     """The sizes of q, those of k, and v's last."""
-    _check_dtype("q", q, FLOATS)
+    _check_dtype("q", q, (*FLOATS, torch.float8_e4m3fn) if precision == "fp8" else FLOATS)
     names = _DIMENSIONS[layout]
     sizes = []
     for name, spec in ("q", q), ("k", k), ("v", v):
@@ -100,11 +112,13 @@ def check_inputs(q: Spec, k: Spec, v: Spec, layout: str) -> tuple[Sizes, Sizes, 
     return queries, keys, values.dim
 
 
-def check_tensor_options(specs: Mapping[str, Spec], device: torch.device, queries: Sizes, keys: Sizes) -> int:
+def check_tensor_options(specs: Mapping[str, Spec], q: Spec, queries: Sizes, keys: Sizes) -> int:
     """The number of sequences."""
     for name, spec in specs.items():
         _check_dtype(name, spec, _DTYPES.get(name, INTEGERS))
-        _check_device(name, spec, device)
+        _check_device(name, spec, q[2])
+        if name in _DESCALES and q[1] != torch.float8_e4m3fn:
+            raise ValueError(f"{name} is given with {q[1]} inputs; it must be None unless they are torch.float8_e4m3fn")
     batch = _count_packed(specs) if "cu_seqlens_q" in specs or "cu_seqlens_k" in specs else queries.batch
     allowed: dict[str, dict[str, tuple[int, ...]]] = {
         "alibi_slopes": {"(heads,)": (queries.heads,), "(batch, heads)": (batch, queries.heads)},
@@ -113,6 +127,7 @@ def check_tensor_options(specs: Mapping[str, Spec], device: torch.device, querie
         "seqused_q": {"(batch,)": (batch,)},
         "seqused_k": {"(batch,)": (batch,)},
         "seed": {"one element": (1,)},
+        **{name: {"(batch, k's heads)": (batch, keys.heads)} for name in _DESCALES},
     }
     for name, shapes in allowed.items():
         if name in specs and all(_differ(specs[name][0], shape) for shape in shapes.values()):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .arguments import describe
@@ -27,3 +28,7 @@ def backward(
 ) -> tuple[Tensor, ...]:
     _, tensors = describe(q, k, v, values, traced=True)
     return tuple(q.new_empty(0) if grad is None else grad for grad in empty_gradients(tensors, wanted))
+
+
+def no_backward(grad: Tensor, size: Sequence[int], dtype: torch.dtype, reason: str) -> Tensor:
+    return grad.new_empty(size, dtype=dtype)

@@ -33,9 +33,9 @@ def out_shape(call: Call) -> tuple[int, ...]:
 
 def empty_outputs(call: Call, q: Tensor, with_lse: bool) -> tuple[Tensor, Tensor]:
     """(out, lse). An lse that nobody wants has no elements."""
-    out = q.new_empty(*out_shape(call))
+    out = q.new_empty(*out_shape(call), dtype=call.out_dtype)
     if not with_lse:
-        return out, q.new_empty(0)
+        return out, out.new_empty(0)
     shape = (call.heads, call.q_len) if call.layout == "packed" else (call.batch, call.heads, call.q_len)
     return out, q.new_empty(shape, dtype=accumulator(call.dtype))
 

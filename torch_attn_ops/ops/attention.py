@@ -9,7 +9,7 @@ from torch import Tensor
 from typing_extensions import TypedDict, Unpack
 
 from ..meta.arguments import describe, positional
-from ..meta.checks import check_given
+from ..meta.checks import check_choice, check_given
 from . import inner
 from .autocast import register_autocast
 from .autograd import wants_derivatives
@@ -44,6 +44,12 @@ class SageOptions(Options, total=False):
     precision: str
 
 
+class Fp8Options(Options, total=False):
+    q_descale: Tensor | None
+    k_descale: Tensor | None
+    v_descale: Tensor | None
+
+
 # For each public function and op: the function, and the arguments that its family fixes.
 PUBLIC: dict[object, tuple[Callable[..., Any], dict[str, Any]]] = {}
 
@@ -58,6 +64,8 @@ def _composite(with_lse: bool, with_out: bool, fixed: dict[str, Any]) -> Callabl
     def composite(keys: Any, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None = None, **options: Any) -> Any:
         if q is None or k is None or v is None or (with_out and out is None):
             check_given(q, k, v, out)
+        if "precision" in options:
+            check_choice("precision", options["precision"])
         options.update(fixed)
         if options.get("dropout_p"):
             options["seed"] = _draw_seed(q, k, v, options)
@@ -161,3 +169,26 @@ def sage_out(q: Tensor, k: Tensor, v: Tensor, out: Tensor, **options: Unpack[Sag
     """
     torch.ops.attn.sage_out(q, k, v, out, **options)
     return out
+
+
+@_operator(precision="fp8")
+def fp8(q: Tensor, k: Tensor, v: Tensor, **options: Unpack[Fp8Options]) -> Tensor:
+    """Attention with both products in FP8 e4m3. It takes the arguments of `flash`.
+
+    Float inputs are quantized inside, and have the gradients of exact attention. `float8_e4m3fn` inputs are multiplied
+    as they are, give bf16, and have no gradient.
+
+    Args:
+        q_descale: fp32 (B, Hkv), for e4m3 inputs only: what q is to be multiplied by. 1 by default.
+        k_descale: the same for k.
+        v_descale: the same for v.
+    """
+    out: Tensor = torch.ops.attn.fp8(q, k, v, **options)
+    return out
+
+
+@_operator(precision="fp8")
+def fp8_with_lse(q: Tensor, k: Tensor, v: Tensor, **options: Unpack[Fp8Options]) -> tuple[Tensor, Tensor]:
+    """`fp8`, and lse as `flash_with_lse` gives it."""
+    out, lse = torch.ops.attn.fp8_with_lse(q, k, v, **options)
+    return out, lse

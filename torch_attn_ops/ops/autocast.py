@@ -13,6 +13,7 @@ from .library import implement
 from .private import traced_footprint, without_key
 
 _DEVICE_TYPES = ("cpu", "cuda", "mps", "xpu")
+_CASTABLE = (torch.float16, torch.bfloat16, torch.float32)
 
 
 def autocast(tensors: Sequence[Tensor], options: Mapping[str, Any]) -> list[Tensor]:
@@ -37,7 +38,7 @@ def _cast(tensor: Tensor) -> Tensor:
     if kind not in _DEVICE_TYPES or not torch.is_autocast_enabled(kind):
         return tensor
     dtype = torch.get_autocast_dtype(kind)
-    return tensor if tensor.dtype in (dtype, torch.float64) or not tensor.is_floating_point() else tensor.to(dtype)
+    return tensor.to(dtype) if tensor.dtype != dtype and tensor.dtype in _CASTABLE else tensor
 
 
 def register_autocast(name: str, op: Any) -> None:

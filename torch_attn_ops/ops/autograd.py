@@ -1,5 +1,6 @@
 """The inner ops' gradients, and errors for the derivatives that they do not have."""
 
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -42,9 +43,33 @@ class _Attention(torch.autograd.Function):
         return tuple(getattr(gradients, name) if need else None for name, need in needed.items())
 
 
+class _Inference(torch.autograd.Function):
+    """Runs an op that has no gradient, and ties its results to the inputs that would need one."""
+
+    @staticmethod
+    def forward(ctx: Any, op: Any, args: Sequence[Any], reason: str, *needy: Tensor) -> tuple[Tensor, ...]:
+        ctx.gradients = [(x.shape, x.dtype, reason) for x in needy]
+        ctx.set_materialize_grads(False)
+        with below_autograd():
+            return tuple(op(*args))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        grad = next((x for x in grads if x is not None), None)
+        return None, None, None, *[None if grad is None else inner.no_backward(grad, *x) for x in ctx.gradients]
+
+
+def _without_gradient(op: Any, args: Sequence[Any], reason: str) -> Any:
+    return _Inference.apply(op, args, reason, *[x for x in _tensors_in(args) if x.requires_grad])
+
+
+def _tensors_in(args: Sequence[Any]) -> list[Tensor]:
+    return [x for arg in args for x in (arg if isinstance(arg, list) else [arg]) if isinstance(x, Tensor)]
+
+
 def _refuse_dual_tensors(*args: Any) -> None:
     # Left alone, forward mode would take the tangent to be zero.
-    if in_forward_ad() and any(isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in args):
+    if in_forward_ad() and any(forward_ad.unpack_dual(x).tangent is not None for x in _tensors_in(args)):
         raise NotImplementedError("torch_attn_ops has no forward-mode derivatives (jvp, jacfwd); use reverse mode")
 
 
@@ -55,6 +80,9 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, with_lse: bool, *values: Any) -> A
             return inner.forward(q, k, v, with_lse, *values)
     arguments = Arguments(*values)
     refuse_slopes_gradient(arguments.alibi_slopes)
+    if q.dtype == torch.float8_e4m3fn:
+        reason = "fp8 has no gradient for float8_e4m3fn inputs; give it the float tensors, which it quantizes itself"
+        return _without_gradient(inner.forward, (q, k, v, with_lse, *values), reason)
     # The backward gets lse even from a program that was traced without gradients, and so never asked for it.
     out, lse = _Attention.apply(q, k, v, *arguments)
     return out, lse if with_lse else q.new_empty(0)
@@ -85,4 +113,5 @@ def _double_backward(ctx: Any, *grads: Tensor) -> NoReturn:
 implement("_forward", "Autograd", _forward)
 implement("_forward_out", "Autograd", _forward_out)
 hide_from_dynamo(_Attention.backward)
+hide_from_dynamo(_Inference.backward)
 torch.library.register_autograd(inner.backward, _double_backward, lib=LIBRARY)

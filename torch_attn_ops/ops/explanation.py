@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..dispatch import Choice, choose
 from ..meta.arguments import describe, positional
+from ..meta.checks import check_choice
 from ..meta.lengths import check_lengths
 from .attention import PUBLIC
 from .autocast import autocast
@@ -31,6 +32,8 @@ def explain(op: object, /, *args: Any, **kwargs: Any) -> Choice:
     for name, value in inputs.items():
         if not isinstance(value, Tensor):
             raise TypeError(f"{name} is a {type(value).__name__}; it must be a tensor")
+    if "precision" in options:
+        check_choice("precision", options["precision"])
     check_types(getattr(torch.ops.attn, function.__name__).default, *args, **kwargs)
     q, k, v, *out = autocast(list(inputs.values()), options)
     # Not a shared Call: the dispatcher has not converted these values, and a real call must not inherit 1 for 1.0.

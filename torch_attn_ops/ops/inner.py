@@ -18,11 +18,16 @@ from . import private
 from .library import LIBRARY, define, implement, schema_of
 
 
-def _define(name: str, own: str, returns: str, real: Callable[..., Any], traced: Callable[..., Any]) -> Any:
-    op = define(name, f"(Tensor q, Tensor k, Tensor v, {own}, {schema_of(Arguments._fields)}) -> ({returns})")
+def _opaque(name: str, schema: str, real: Callable[..., Any], traced: Callable[..., Any]) -> Any:
+    op = define(name, schema)
     implement(name, "CompositeExplicitAutograd", real)
     torch.library.register_fake(op, traced, lib=LIBRARY)
     return op
+
+
+def _define(name: str, own: str, returns: str, real: Callable[..., Any], traced: Callable[..., Any]) -> Any:
+    schema = f"(Tensor q, Tensor k, Tensor v, {own}, {schema_of(Arguments._fields)}) -> ({returns})"
+    return _opaque(name, schema, real, traced)
 
 
 def run_forward(q: Tensor, k: Tensor, v: Tensor, with_lse: bool, *values: Any) -> tuple[Tensor, Tensor]:
@@ -78,6 +83,10 @@ def _backward(
     return tuple(q.new_empty(0) if grad is None else grad for grad in gradients)
 
 
+def _no_backward(grad: Tensor, size: Sequence[int], dtype: torch.dtype, reason: str) -> Tensor:
+    raise NotImplementedError(reason)
+
+
 forward = _define("_forward", "bool with_lse", "Tensor out, Tensor lse", run_forward, fake.forward)
 forward_out = _define("_forward_out", "Tensor(a!) out", "", run_forward_out, _traced_forward_out)
 # `wanted` and the results follow meta.outputs.Gradients. A gradient that is not wanted has no elements.
@@ -87,4 +96,11 @@ backward = _define(
     "Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor grad_attn_mask, Tensor grad_sinks",
     _backward,
     fake.backward,
+)
+# The gradient of a call that has none. It raises when it runs, and not when a compiler traces the backward ahead.
+no_backward = _opaque(
+    "_no_backward",
+    "(Tensor grad, SymInt[] size, ScalarType dtype, str reason) -> Tensor",
+    _no_backward,
+    fake.no_backward,
 )
