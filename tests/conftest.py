@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import os
+import warnings
 
 import pytest
 import torch
@@ -23,6 +24,14 @@ if HAS_TRITON and not HAS_GPU:
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU")
+    config.addinivalue_line("markers", "precisions(*names): what the `precision` fixture takes, if not sage's three")
+
+
+def pytest_generate_tests(metafunc):
+    named = [mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")]
+    if "precision" in metafunc.fixturenames and not any("precision" in names for names in named):
+        marker = metafunc.definition.get_closest_marker("precisions")
+        metafunc.parametrize("precision", marker.args if marker else ["exact", "int8", "int8_fp8"], indirect=True)
 
 
 def pytest_runtest_setup(item):
@@ -65,8 +74,19 @@ def backend(request, backends_run):
     assert set(backends_run) <= {request.param}
 
 
-@pytest.fixture(params=["exact", "int8", "int8_fp8"])
+@pytest.fixture
 def precision(request):
-    if request.param == "int8_fp8" and HAS_GPU and torch.cuda.get_device_capability() < (8, 9):
+    if request.param.endswith("fp8") and HAS_GPU and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("needs FP8 tensor cores")
     return request.param
+
+
+@pytest.fixture
+def poisoned_allocations():
+    """In deterministic mode torch fills new memory with NaN, or with the largest integer."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    assert torch.empty(1).isnan().all()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*[Dd]eterministic")
+        yield
+    torch.use_deterministic_algorithms(False)

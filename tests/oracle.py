@@ -2,6 +2,8 @@
 
 import torch
 
+SCORES_AT_ONCE = 2**25
+
 
 def attention(
     q,
@@ -26,6 +28,9 @@ def attention(
     deterministic=False,
     backend="auto",
     precision="auto",
+    q_descale=None,
+    k_descale=None,
+    v_descale=None,
     kept=None,
 ):
     """(out, lse), computed in `dtype`. With dropout, `kept` is the bool (B, H, Sq, Sk) of the entries that stay."""
@@ -37,7 +42,8 @@ def attention(
     if packed or tensor_layout == "NHD":
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     heads, q_len, k_len = q.shape[1], q.shape[2], k.shape[2]
-    k, v = (x.repeat_interleave(heads // max(x.shape[1], 1), 1) for x in (k, v))
+    group = heads // max(k.shape[1], 1)
+    k, v = (x.repeat_interleave(group, 1) for x in (k, v))
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     left, right = window_size or (-1, -1)
     batch = len(cu_seqlens_q) - 1 if packed else len(q)
@@ -48,16 +54,26 @@ def attention(
     sink = q.new_full((heads,), -torch.inf) if sinks is None else sinks.to(dtype)
 
     def whole_sequences(q, k, v, which):
+        q, k, v = (
+            x if descale is None else x * descale[which].repeat_interleave(group, 1)[..., None, None].to(dtype)
+            for x, descale in ((q, q_descale), (k, k_descale), (v, v_descale))
+        )
+        rows = q.shape[2]
+        step = max(1, SCORES_AT_ONCE // max(1, k.shape[:3].numel()))
+        parts = [some_rows(q, k, v, which, slice(at, min(at + step, rows))) for at in range(0, max(rows, 1), step)]
+        return tuple(torch.cat(part, 2) for part in zip(*parts, strict=True))
+
+    def some_rows(q, k, v, which, span):
         rows, columns = q.shape[2], k.shape[2]
         j = torch.arange(columns, device=q.device)
-        d = torch.arange(rows, device=q.device)[:, None] + (columns - rows if align == "bottom_right" else 0)
-        score = scale * (q @ k.mT)
+        d = torch.arange(rows, device=q.device)[span, None] + (columns - rows if align == "bottom_right" else 0)
+        score = scale * (q[:, :, span] @ k.mT)
         if softcap > 0:
             score = softcap * torch.tanh(score / softcap)
         if alibi_slopes is not None:
             score = score - (alibi_slopes[which, :, None, None].double() * (d - j).abs()).to(dtype)
         if attn_mask is not None:
-            mask = attn_mask[which, :, :rows, :columns]
+            mask = attn_mask[which, :, span, :columns]
             score = score.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else score + mask.to(dtype)
         if is_causal:
             score = score.masked_fill(j > d, -torch.inf)
@@ -65,7 +81,7 @@ def attention(
             score = score.masked_fill(d - j > left, -torch.inf)
         if right >= 0:
             score = score.masked_fill(j - d > right, -torch.inf)
-        score = torch.cat([score, sink[:, None, None].expand(len(q), heads, rows, 1)], -1)
+        score = torch.cat([score, sink[:, None, None].expand(len(q), heads, len(d), 1)], -1)
         empty = (score == -torch.inf).all(-1, keepdim=True)
         score = score.masked_fill(empty, 0)
         p = score.softmax(-1).masked_fill(empty, 0)[..., :-1]
@@ -73,7 +89,7 @@ def attention(
         top = score.detach().amax(-1)
         lse = top + (score - top[..., None]).logsumexp(-1)
         if kept is not None:
-            p = p * kept[which, :, :rows, :columns] / (1 - dropout_p)
+            p = p * kept[which, :, span, :columns] / (1 - dropout_p)
         return p @ v, lse.masked_fill(empty[..., 0], -torch.inf)
 
     if packed or seqused_q is not None or seqused_k is not None:

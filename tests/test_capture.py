@@ -9,33 +9,92 @@ from pathlib import Path
 import pytest
 import torch
 
-from torch_attn_ops import probe, sage_with_lse
+from torch_attn_ops import probe
 from torch_attn_ops.backends.cuda import arguments, experiments
 
-from .cases import assert_same_bits, random_qkv
+from .cases import (
+    DIM,
+    assert_right,
+    assert_same_bits,
+    attend_with_lse,
+    every_precision,
+    random_packed,
+    random_qkv,
+    uniform,
+)
 from .conftest import HAS_HOPPER
+from .ops_helpers import bounds
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, every_precision]
 on_hopper = pytest.mark.skipif(not HAS_HOPPER, reason="needs the cuda back end")
+
+
+def captured(inputs, **options):
+    """(graph, (out, lse)), after one eager call."""
+    attend_with_lse(*inputs, **options)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        return graph, attend_with_lse(*inputs, **options)
 
 
 @pytest.mark.parametrize("heads", [2, 48], ids=["one wave", "several"])
 def test_a_captured_call_replays_on_new_inputs(backend, precision, device, heads):
-    def attend(inputs):
-        return sage_with_lse(*inputs, is_causal=True, backend=backend, precision=precision)
-
-    probe(device)
-    inputs = random_qkv(device, 700, 900, 128, heads=heads)
-    attend(inputs)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        results = attend(inputs)
+    options = {"is_causal": True, "backend": backend, "precision": precision}
+    inputs = random_qkv(device, 700, 900, DIM, heads=heads)
+    graph, results = captured(inputs, **options)
     for seed in (1, 2):
-        new = random_qkv(device, 700, 900, 128, heads=heads, seed=seed)
-        for old, values in zip(inputs, new, strict=True):
+        for old, values in zip(inputs, random_qkv(device, 700, 900, DIM, heads=heads, seed=seed), strict=True):
             old.copy_(values * seed + seed)
         graph.replay()
-        assert_same_bits(results, attend(inputs))
+        assert_same_bits(results, attend_with_lse(*inputs, **options))
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=["int32", "int64"])
+def test_a_captured_packed_call_follows_new_inputs_and_lengths(backend, precision, device, dtype):
+    inputs, lengths = random_packed(device, [400] * 5, [400] * 5, heads=16, kv_heads=4)
+    lengths = {name: x.to(dtype) for name, x in lengths.items()}
+    options = lengths | {"is_causal": True, "backend": backend, "precision": precision}
+    graph, results = captured(inputs, **options)
+    batches = [
+        ([0, 0, 2000, 0, 0], [0, 0, 2000, 0, 0]),
+        ([1, 193, 0, 385, 1153], [700, 129, 5, 0, 1025]),
+        ([3, 1, 1, 0, 2], [1, 1900, 7, 3, 0]),
+    ]
+    for seed, batch in enumerate(batches, 1):
+        new = random_packed(device, [2000], [2000], heads=16, kv_heads=4, seed=seed)[0]
+        for old, values in zip([*inputs, *lengths.values()], new + [bounds(x, device) for x in batch], strict=True):
+            old.copy_(values)
+        graph.replay()
+        assert_right(*results, *inputs, precision, is_causal=True, **lengths)
+        if backend != "torch":  # in a capture that one pads the sequences otherwise, which changes the order of sums
+            assert_same_bits(results, attend_with_lse(*inputs, **options))
+
+
+@pytest.mark.parametrize("option", ["seqused_k", "key_mask", "dense_mask"])
+def test_a_captured_call_follows_a_new_mask_or_length(backend, precision, device, option):
+    inputs = random_qkv(device, 700, 900, DIM, batch=2, heads=24, kv_heads=6)
+    if option == "seqused_k":
+        name, old, new = option, torch.tensor([5, 900], device=device), torch.tensor([899, 130], device=device)
+    else:
+        name, old = "attn_mask", uniform(device, 1 if option == "key_mask" else 700, 900) > 0.2
+        old[:, :500] = False
+        new = old.flip(1)
+    graph, results = captured(inputs, backend=backend, precision=precision, **{name: old})
+    old.copy_(new)
+    graph.replay()
+    assert_right(*results, *inputs, precision, **{name: new})
+
+
+def test_each_replay_of_dropout_draws_a_new_mask(backend, precision, device):
+    q, k, v = random_qkv(device, 300, DIM, DIM, heads=2)
+    v.copy_(torch.eye(DIM))  # each output is then one weight
+    graph, (out, lse) = captured([q.zero_(), k, v], dropout_p=0.5, backend=backend, precision=precision)
+    masks = []
+    for _ in range(2):
+        graph.replay()
+        masks.append(out != 0)
+        assert_right(out, lse, q, k, v, precision, dropout_p=0.5, kept=masks[-1])
+    for share in *masks, masks[0] == masks[1]:
+        assert share.float().mean().item() == pytest.approx(0.5, abs=0.01)
 
 
 def test_the_experiments_pass_and_keep_no_memory(device):

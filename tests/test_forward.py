@@ -5,9 +5,24 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from torch_attn_ops import flash, sage, sage_out, sage_with_lse
+from torch_attn_ops import flash, sage_out
 
-from .cases import assert_right, assert_same_bits, check, each_dim, each_dtype, random_qkv, reference, relative_l1
+from .cases import (
+    assert_right,
+    assert_same_bits,
+    attend,
+    attend_with_lse,
+    check,
+    each_dim,
+    each_dtype,
+    every_precision,
+    random_qkv,
+    reference,
+    relative_l1,
+    sage_precisions,
+)
+
+pytestmark = every_precision
 
 MASKS = {"full": {}, "bottom_right": {"is_causal": True}, "top_left": {"is_causal": True, "align": "top_left"}}
 each_mask = pytest.mark.parametrize("mask", MASKS.values(), ids=MASKS)
@@ -49,9 +64,10 @@ def test_lengths_and_masks(backend, precision, device, dim, mask, q_len, k_len):
 def test_many_tiles(backend, precision, device, mask, batch, heads, kv_heads, q_len, k_len, dim, dtype):
     q, k, v = random_qkv(device, q_len, k_len, dim, batch=batch, heads=heads, kv_heads=kv_heads, dtype=dtype)
     first = check(q, k, v, backend, precision, **mask)
-    assert_same_bits(sage_with_lse(q, k, v, backend=backend, precision=precision, **mask), first)
-    sage_out(q, k, v, q, backend=backend, precision=precision, **mask)
-    assert_same_bits(q, first[0])
+    assert_same_bits(attend_with_lse(q, k, v, backend=backend, precision=precision, **mask), first)
+    if precision != "fp8":
+        sage_out(q, k, v, q, backend=backend, precision=precision, **mask)
+        assert_same_bits(q, first[0])
 
 
 @each_dim
@@ -63,13 +79,14 @@ def test_scales(backend, precision, device, dim, scale):
 def test_results_repeat_and_inputs_are_unchanged(backend, precision, device):
     inputs = random_qkv(device, 100, 300, heads=2)
     copies = [x.clone() for x in inputs]
-    out, lse = sage_with_lse(*inputs, backend=backend, precision=precision)
-    assert_same_bits(sage_with_lse(*inputs, backend=backend, precision=precision), (out, lse))
-    assert_same_bits(sage(*inputs, backend=backend, precision=precision), out)
+    out, lse = attend_with_lse(*inputs, backend=backend, precision=precision)
+    assert_same_bits(attend_with_lse(*inputs, backend=backend, precision=precision), (out, lse))
+    assert_same_bits(attend(*inputs, backend=backend, precision=precision), out)
     assert_same_bits(inputs, copies)
 
 
 @each_dim
+@sage_precisions
 def test_out_may_be_q(backend, precision, device, dim):
     q, k, v = random_qkv(device, 200, 260, dim, heads=2, kv_heads=1)
     original = q.clone()
@@ -79,6 +96,7 @@ def test_out_may_be_q(backend, precision, device, dim):
 
 @each_dim
 @pytest.mark.parametrize("margin", [8, 3], ids=["aligned", "misaligned"])
+@sage_precisions
 def test_out_may_be_a_view_and_nothing_around_it_is_written(backend, precision, device, dim, margin):
     q, k, v = random_qkv(device, 70, 90, dim, batch=2, heads=2)
     buffer = q.new_full((2, 300, 4, dim + 2 * margin), 7.0)
@@ -113,7 +131,7 @@ def test_random_calls(backend, precision, device, sizes, heads, dtype, mask, lay
     v *= value_size
     token_axis = layout.index("N") + 1
     inputs = (x.transpose(2, token_axis).contiguous() for x in (q, k, v))
-    out, lse = sage_with_lse(*inputs, tensor_layout=layout, backend=backend, precision=precision, **mask)
+    out, lse = attend_with_lse(*inputs, tensor_layout=layout, backend=backend, precision=precision, **mask)
     assert out.is_contiguous()
     assert_right(out.transpose(2, token_axis), lse, q, k, v, precision, **mask)
 
@@ -128,7 +146,7 @@ def test_int8_on_activations(backend, device, dim, feature):
         q[..., 5] /= 30
     else:
         k += 20 * random_qkv(device, 1, 1, dim, seed=1)[0]
-    assert relative_l1(sage(q, k, v, backend=backend, precision="int8"), reference(q, k, v)[0]) < 0.06
+    assert relative_l1(attend(q, k, v, backend=backend, precision="int8"), reference(q, k, v)[0]) < 0.06
 
 
 @pytest.mark.gpu

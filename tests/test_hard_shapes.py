@@ -5,25 +5,57 @@ import itertools
 import pytest
 import torch
 
-from torch_attn_ops import probe, sage, sage_out, sage_with_lse
+from torch_attn_ops import flash, probe, sage_out
 from torch_attn_ops.meta.call import PRECISIONS
 
-from .cases import L1_LIMITS, assert_right, assert_same_bits, check, each_dim, random_qkv, reference, relative_l1
+from .cases import (
+    FP8_VALUES,
+    L1_LIMITS,
+    assert_right,
+    assert_same_bits,
+    attend,
+    attend_with_lse,
+    check,
+    each_dim,
+    every_precision,
+    random_qkv,
+    reference,
+    relative_l1,
+)
+from .ops_helpers import randn, with_gradients
+
+pytestmark = every_precision
 
 
 @pytest.mark.gpu
 def test_offsets_past_32_bits(backend, device):
     """q, k and v are slices of one 8.7 GB buffer. The cases share a test so that few such buffers exist at once."""
     buffer = torch.empty(260 * 2**24, dtype=torch.bfloat16, device=device)
-    for precision, axis in itertools.product(PRECISIONS[: 3 if probe(device).fp8 else 2], range(3)):
+    for precision, axis in itertools.product(PRECISIONS[: 4 if probe(device).fp8 else 2], range(3)):
         shape, strides = [1, 1, 8, 64], [512, 512, 64, 1]
         shape[axis], strides[axis] = 260, 2**24
         compact = random_qkv(device, shape[2], shape[2], batch=shape[0], heads=shape[1])
         q, k, v = (buffer.as_strided(shape, strides, 512 * slot).copy_(x) for slot, x in enumerate(compact))
         options = {"backend": backend, "precision": precision}
-        want = sage(*compact, **options)
-        assert torch.equal(sage(q, k, v, **options), want), (precision, axis)
-        assert torch.equal(sage_out(q, *compact[1:], q, **options), want), (precision, axis)
+        want = attend(*compact, **options)
+        assert torch.equal(attend(q, k, v, **options), want), (precision, axis)
+        if axis == 2:
+            packed = dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), torch.tensor([0, 130, 257, 260], device=device))
+            got, wanted = (
+                attend(*(x[0].transpose(0, 1) for x in xs), **packed, **options) for xs in ((q, k, v), compact)
+            )
+            assert torch.equal(got, wanted), (precision, "packed")
+        if precision != "fp8":
+            assert torch.equal(sage_out(q, *compact[1:], q, **options), want), (precision, axis)
+
+
+@pytest.mark.gpu
+def test_incoming_gradient_with_offsets_past_32_bits(device):
+    inputs = randn(*[(1, 1, 260, 64)] * 3, device=device, dtype=torch.bfloat16, grad=True)
+    out, compact = flash(*inputs), inputs[0].detach()
+    spread = compact.new_empty_strided(compact.shape, (0, 0, 2**24, 1)).copy_(compact)
+    grads = [torch.autograd.grad(out, inputs, grad, retain_graph=True) for grad in (spread, compact)]
+    torch.testing.assert_close(*grads, rtol=0, atol=0)
 
 
 @pytest.mark.gpu
@@ -41,20 +73,10 @@ def test_nan_around_the_inputs(backend, precision, device, dim):
         buffer = source.new_full((3, 2, 400, dim + 16), torch.nan)
         views.append(buffer[:2, :1, 3 : 3 + source.shape[2], 8:-8].copy_(source))
     options = {"backend": backend, "precision": precision}
-    assert_same_bits(sage_with_lse(*views, **options), sage_with_lse(*compact, **options))
-
-
-@pytest.fixture
-def poisoned_allocations():
-    """In deterministic mode torch fills new memory with NaN, or with the largest integer."""
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    assert torch.empty(1).isnan().all()
-    yield
-    torch.use_deterministic_algorithms(False)
+    assert_same_bits(attend_with_lse(*views, **options), attend_with_lse(*compact, **options))
 
 
 @each_dim
-@pytest.mark.filterwarnings("ignore:.*[Dd]eterministic")
 @pytest.mark.usefixtures("poisoned_allocations")
 def test_nan_in_new_memory(backend, precision, device, dim):
     check(*random_qkv(device, 330, 130, dim), backend, precision, is_causal=True)
@@ -63,9 +85,19 @@ def test_nan_in_new_memory(backend, precision, device, dim):
 @pytest.mark.parametrize(("batch", "q_len", "k_len"), [(0, 3, 4), (2, 0, 4), (2, 3, 0), (2, 0, 0)])
 def test_empty_work(backend, precision, device, batch, q_len, k_len):
     q, k, v = random_qkv(device, q_len, k_len, batch=batch, heads=2)
-    out, lse = sage_with_lse(q, k, v, backend=backend, precision=precision)
+    out, lse = attend_with_lse(q, k, v, backend=backend, precision=precision)
     assert_same_bits(out, torch.zeros_like(q))
     assert_same_bits(lse, torch.full(q.shape[:3], -torch.inf, device=device))
+
+
+@pytest.mark.parametrize("sizes", [(0, 2, 2, 3, 4), (2, 0, 0, 3, 4), (2, 0, 2, 3, 4), (2, 2, 1, 0, 4), (2, 2, 1, 3, 0)])
+def test_a_size_of_zero(device, precision, sizes):
+    batch, heads, kv_heads, q_len, k_len = sizes
+    shapes = (batch, heads, q_len, 64), *[(batch, kv_heads, k_len, 64)] * 2
+    inputs = randn(*shapes, device=device, dtype=torch.bfloat16, grad=True)
+    out, lse, *grads = with_gradients(attend_with_lse, inputs, precision=precision)
+    assert torch.equal(lse, torch.full(shapes[0][:3], -torch.inf, device=device))
+    torch.testing.assert_close([out, *grads], [torch.zeros_like(x) for x in (inputs[0], *inputs)], rtol=0, atol=0)
 
 
 @each_dim
@@ -76,7 +108,7 @@ def test_every_key_length(backend, precision, device, dim):
         keys, values = k[:, :, :k_len], v[:, :, :k_len]
         _, lse = check(q * 0.01, keys, values, backend, precision)
         want = reference(q * 0.01, keys, values)[1]
-        assert (lse - want).abs().max() < (0.03 if precision == "int8_fp8" else 0.002), k_len
+        assert (lse - want).abs().max() < (0.03 if precision in FP8_VALUES else 0.002), k_len
 
 
 def fused(q, k, v):
@@ -109,16 +141,16 @@ def test_views_give_the_same_bits(backend, precision, device, dim, view):
     views = view(*random_qkv(device, 130, 130, dim, batch=2, heads=2))
     compact = [x.clone(memory_format=torch.contiguous_format) for x in views]
     options = {"backend": backend, "precision": precision}
-    assert_same_bits(sage_with_lse(*views, **options), sage_with_lse(*compact, **options))
+    assert_same_bits(attend_with_lse(*views, **options), attend_with_lse(*compact, **options))
 
 
 @pytest.mark.parametrize(("align", "means"), [("bottom_right", [3.5, 4, 4.5]), ("top_left", [0, 0.5, 1])])
 def test_causal_alignment(backend, precision, device, align, means):
     q, k, v = random_qkv(device, 3, 10)
     v.copy_(torch.arange(10)[:, None])
-    out = sage(q.zero_(), k, v, is_causal=True, align=align, backend=backend, precision=precision)
+    out = attend(q.zero_(), k, v, is_causal=True, align=align, backend=backend, precision=precision)
     want = q.new_tensor(means)[:, None].expand_as(out)
-    torch.testing.assert_close(out, want, atol=0, rtol=0.04 if precision == "int8_fp8" else 0)
+    torch.testing.assert_close(out, want, atol=0, rtol=0.04 if precision in FP8_VALUES else 0)
 
 
 @each_dim
@@ -126,7 +158,7 @@ def test_causal_alignment(backend, precision, device, align, means):
 @pytest.mark.parametrize(("q_len", "k_len"), [(300, 100), (200, 327), (200, 329)])
 def test_each_row_sees_exactly_its_keys(backend, precision, device, dim, align, q_len, k_len):
     q, k, v = random_qkv(device, q_len, k_len, dim)
-    _, lse = sage_with_lse(q.zero_(), k, v, is_causal=True, align=align, backend=backend, precision=precision)
+    _, lse = attend_with_lse(q.zero_(), k, v, is_causal=True, align=align, backend=backend, precision=precision)
     seen = torch.arange(1, q_len + 1, device=device) + (k_len - q_len if align == "bottom_right" else 0)
     assert lse[0, 0].exp().round().tolist() == seen.clamp(0, k_len).tolist()
 
@@ -137,10 +169,9 @@ def test_halves_merge_by_lse(backend, precision, device, dim):
     k[:, :, :150] += 5
     k[:, :, 150:] -= 5
     halves = zip(k.chunk(2, 2), v.chunk(2, 2), strict=True)
-    outs, lses = zip(*(sage_with_lse(q, *half, backend=backend, precision=precision) for half in halves), strict=True)
+    outs, lses = zip(*(attend_with_lse(q, *half, backend=backend, precision=precision) for half in halves), strict=True)
     merged = (torch.stack(lses).softmax(0)[..., None] * torch.stack(outs)).sum(0)
-    limit = 0.005 if precision == "exact" else L1_LIMITS[precision][0]
-    assert relative_l1(merged, reference(q, k, v)[0]) < limit
+    assert relative_l1(merged, reference(q, k, v)[0]) < L1_LIMITS[precision][0]
 
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(28, 4), (40, 8), (64, 4), (71, 1)])
@@ -155,20 +186,20 @@ def test_a_call_leaves_nothing_behind_for_the_next(backend, precision, device, d
     for seed, view in enumerate((fused, misaligned, padded_rows), 1):
         check(*view(*random_qkv(device, 128, 128, dim, heads=2, seed=seed)), backend, precision)
     check(*random_qkv(device, 1, 131, dim, heads=2), backend, precision)
-    assert_same_bits(sage_with_lse(*inputs, backend=backend, precision=precision), first)
+    assert_same_bits(attend_with_lse(*inputs, backend=backend, precision=precision), first)
 
 
 @pytest.mark.gpu
 def test_a_side_stream_behind_a_slow_producer(backend, precision, device):
     sources = random_qkv(device, 500, 700, heads=4)
     inputs = [torch.zeros_like(x) for x in sources]
-    sage_with_lse(*inputs, backend=backend, precision=precision)  # compiling would outlast the producer
+    attend_with_lse(*inputs, backend=backend, precision=precision)  # compiling would outlast the producer
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(200_000_000)
         for target, source in zip(inputs, sources, strict=True):
             target.copy_(source)
-        out, lse = sage_with_lse(*inputs, backend=backend, precision=precision)
+        out, lse = attend_with_lse(*inputs, backend=backend, precision=precision)
     torch.cuda.synchronize()
     assert_right(out, lse, *sources, precision)
 

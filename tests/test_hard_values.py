@@ -3,11 +3,26 @@
 import pytest
 import torch
 
-from torch_attn_ops import sage, sage_with_lse
+from .cases import (
+    FP8_VALUES,
+    L1_LIMITS,
+    assert_same_bits,
+    attend,
+    attend_with_lse,
+    check,
+    each_dim,
+    each_dtype,
+    every_precision,
+    random_qkv,
+    reference,
+    relative_l1,
+)
 
-from .cases import assert_same_bits, check, each_dim, each_dtype, random_qkv, reference, relative_l1
+pytestmark = [each_dim, every_precision]
 
-pytestmark = each_dim
+
+def usual_error(precision):
+    return L1_LIMITS["fp8" if precision == "fp8" else "int8_fp8"][0]
 
 
 def test_equal_keys_and_equal_values(backend, precision, device, dim):
@@ -45,7 +60,7 @@ def test_bf16_channels_beyond_fp16(backend, precision, device, dim):
     q, k, v = random_qkv(device, 40, 300, dim)
     v[..., ::2] *= 1e5
     out, _ = check(q, k, v, backend, precision)
-    assert relative_l1(out[..., 1::2], reference(q, k, v)[0][..., 1::2]) < 0.05
+    assert relative_l1(out[..., 1::2], reference(q, k, v)[0][..., 1::2]) < usual_error(precision)
 
 
 @each_dtype
@@ -55,11 +70,11 @@ def test_values_at_the_largest_of_their_dtype(backend, precision, device, dim, d
     v[..., 0], v[..., 1], v[..., 2] = 1, -1, 1
     v[:, :, 0, 2] = -1  # leaves this channel no center to take out
     v *= torch.finfo(dtype).max
-    out = sage(q, k, v, backend=backend, precision=precision)
+    out = attend(q, k, v, backend=backend, precision=precision)
     want = reference(q, k, v)[0]
     assert out.isfinite().all()
     assert relative_l1(out[..., :3], want[..., :3]) < 0.01
-    assert relative_l1(out[..., 3:], want[..., 3:]) < 0.05
+    assert relative_l1(out[..., 3:], want[..., 3:]) < usual_error(precision)
 
 
 def test_an_offset_in_k(backend, precision, device, dim):
@@ -75,7 +90,7 @@ def test_an_offset_in_v(backend, precision, device, dim, k_len):
     q, k, v = random_qkv(device, 64, k_len, dim, heads=2)
     v += 4
     v[:, 1, 0] = -1  # in this head no channel has a center to take out
-    out, want = sage(q, k, v, backend=backend, precision=precision), reference(q, k, v)[0]
+    out, want = attend(q, k, v, backend=backend, precision=precision), reference(q, k, v)[0]
     assert max(relative_l1(out[:, head], want[:, head]) for head in range(2)) < 0.01
 
 
@@ -94,9 +109,9 @@ def test_peaks_at_both_ends(backend, precision, device, dim, k_len):
     q, k = with_scores(scores, dim)
     v = torch.ones_like(k)
     v[:, :, [0, -1], 1] = 0  # this channel shows the share of all the small weights
-    out = sage(q, k, v, scale=1.0, backend=backend, precision=precision)
+    out = attend(q, k, v, scale=1.0, backend=backend, precision=precision)
     torch.testing.assert_close(
-        out.double(), reference(q, k, v, scale=1.0)[0], atol=0, rtol=0.05 if precision == "int8_fp8" else 0.02
+        out.double(), reference(q, k, v, scale=1.0)[0], atol=0, rtol=0.05 if precision in FP8_VALUES else 0.02
     )
 
 
@@ -104,8 +119,10 @@ def test_peaks_at_both_ends(backend, precision, device, dim, k_len):
 def test_scores_that_rise_or_fall(backend, precision, device, dim, slope):
     q, k = with_scores(torch.arange(-512, 512, device=device) * slope, dim)
     v = random_qkv(device, 1, 1024, dim)[2]
-    out = sage(q, k, v + 1, scale=1.0, backend=backend, precision=precision)
-    assert relative_l1(out, reference(q, k, v + 1, scale=1.0)[0]) < (0.005 if precision == "exact" else 0.03)
+    out = attend(q, k, v + 1, scale=1.0, backend=backend, precision=precision)
+    coarse = precision == "fp8" and abs(slope) > 0.01  # e4m3 holds a score of 30 only to within 1
+    limit = 0.005 if precision == "exact" else 0.1 if coarse else 0.03
+    assert relative_l1(out, reference(q, k, v + 1, scale=1.0)[0]) < limit
 
 
 @pytest.mark.gpu
@@ -116,7 +133,7 @@ def test_small_weights_after_a_sink(backend, precision, device, dim):
     q, k = with_scores(scores, dim)
     v = torch.ones_like(k)
     v[:, :, 0] = 0
-    out = sage(q, k, v, scale=1.0, backend=backend, precision=precision)
+    out = attend(q, k, v, scale=1.0, backend=backend, precision=precision)
     assert relative_l1(out, reference(q, k, v, scale=1.0)[0]) < 0.05
 
 
@@ -125,9 +142,9 @@ def test_every_score_far_from_zero(backend, precision, device, dim, score):
     q, k, v = random_qkv(device, 20, 192, dim)
     q, k = (q * 2).round() / 2, (k * 2).round() / 2  # fp32 then holds the products exactly
     q[..., 0], k[..., 0] = 8, score / 8 / 0.125
-    out, lse = sage_with_lse(q, k, v, scale=0.125, backend=backend, precision=precision)
+    out, lse = attend_with_lse(q, k, v, scale=0.125, backend=backend, precision=precision)
     want, want_lse = reference(q, k, v, scale=0.125)
-    assert relative_l1(out, want) < {"exact": 0.01, "int8": 0.03, "int8_fp8": 0.06}[precision]
+    assert relative_l1(out, want) < {"exact": 0.01, "int8": 0.03, "int8_fp8": 0.06, "fp8": 0.085}[precision]
     torch.testing.assert_close(lse.double(), want_lse, atol=0.1, rtol=0)
 
 
@@ -144,8 +161,8 @@ def test_scores_of_any_finite_size(backend, precision, device, dim, carrier, siz
         q, k, scale = q * scale**0.5, k * scale**0.5, 1.0
     else:
         q, scale = q * 4, scale / 4
-    out, lse = sage_with_lse(q, k, v, scale=scale, backend=backend, precision=precision)
-    assert relative_l1(out, v[:, :, winners].double()) <= (0.04 if precision == "int8_fp8" else 0.004)
+    out, lse = attend_with_lse(q, k, v, scale=scale, backend=backend, precision=precision)
+    assert relative_l1(out, v[:, :, winners].double()) <= (0.04 if precision in FP8_VALUES else 0.004)
     torch.testing.assert_close(lse.double(), reference(q, k, v, scale=scale)[1], atol=0, rtol=0.01)
 
 
@@ -153,9 +170,9 @@ def test_scores_of_any_finite_size(backend, precision, device, dim, carrier, siz
 @pytest.mark.parametrize("which", range(3), ids=["q", "k", "v"])
 def test_what_is_not_finite_stays_so(backend, precision, device, dim, which, poison):
     inputs = random_qkv(device, 20, 200, dim, heads=2)
-    clean = sage(*inputs, backend=backend, precision=precision)
+    clean = attend(*inputs, backend=backend, precision=precision)
     inputs[which][0, 0, 7, 5] = poison
-    out = sage(*inputs, backend=backend, precision=precision)
+    out = attend(*inputs, backend=backend, precision=precision)
     spoilt = ~reference(*inputs)[0].isfinite()
     assert spoilt.any()
     assert not out[spoilt].isfinite().any()
@@ -164,27 +181,27 @@ def test_what_is_not_finite_stays_so(backend, precision, device, dim, which, poi
 
 def test_the_future_does_not_leak(backend, precision, device, dim):
     q, k, v = random_qkv(device, 300, 300, dim)
-    before = sage(q, k, v, is_causal=True, backend=backend, precision=precision)
+    before = attend(q, k, v, is_causal=True, backend=backend, precision=precision)
     v[:, :, -1] *= 1000
-    after = sage(q, k, v, is_causal=True, backend=backend, precision=precision)
-    if precision == "int8_fp8":  # V's scales span the tokens, so the rounding changes
-        assert relative_l1(after[:, :, :-1], reference(q, k, v, is_causal=True)[0][:, :, :-1]) < 0.05
+    after = attend(q, k, v, is_causal=True, backend=backend, precision=precision)
+    if precision in FP8_VALUES:  # V's scales span the tokens, so the rounding changes
+        assert relative_l1(after[:, :, :-1], reference(q, k, v, is_causal=True)[0][:, :, :-1]) < usual_error(precision)
     else:
         assert_same_bits(after[:, :, :-1], before[:, :, :-1])
 
 
 def test_a_later_query_and_key_change_no_bit_of_an_exact_row(backend, device, dim):
     q, k, v = random_qkv(device, 700, 700, dim)
-    before = sage(q, k, v, is_causal=True, backend=backend, precision="exact")
+    before = attend(q, k, v, is_causal=True, backend=backend, precision="exact")
     q[:, :, -1] *= 30
     k[:, :, -1] *= -0.5
-    after = sage(q, k, v, is_causal=True, backend=backend, precision="exact")
+    after = attend(q, k, v, is_causal=True, backend=backend, precision="exact")
     assert_same_bits(after[:, :, :-1], before[:, :, :-1])
 
 
 def test_scores_past_fp32_give_no_wrong_number(backend, precision, device, dim):
     q, k, v = random_qkv(device, 20, 200, dim)
     q, k = q * 3e19, k * 3e19
-    out, want = sage(q, k, v, scale=1.0, backend=backend, precision=precision), reference(q, k, v, scale=1.0)[0]
+    out, want = attend(q, k, v, scale=1.0, backend=backend, precision=precision), reference(q, k, v, scale=1.0)[0]
     finite = out.isfinite().all(-1)
     assert not finite.any() or relative_l1(out[finite], want[finite]) < 0.3  # rounding may pick another winner
