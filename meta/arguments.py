@@ -51,25 +51,32 @@ def positional(options: Mapping[str, Any]) -> tuple[Any, ...]:
 
 def describe(q: Tensor, k: Tensor, v: Tensor, values: tuple[Any, ...], traced: bool = False) -> tuple[Call, Tensors]:
     """Check a call whose leading `Arguments` are `values`. Equal calls share one Call, unless they are traced."""
-    if len(values) <= len(_PLAIN):
-        tensors = Tensors(q, k, v)
-    else:
-        arguments = Arguments(*values)
-        tensors = Tensors(q, k, v, *[getattr(arguments, name) for name in TENSOR_OPTIONS])
-        values = tuple([_hashable(value) for value in values])
-    call = (_build if traced else _cached)(
+    options, values = separate(values)
+    call = (build if traced else _cached)(
         (q.shape, q.dtype, q.device), (k.shape, k.dtype, k.device), (v.shape, v.dtype, v.device), values
     )
-    return call, tensors
+    return call, Tensors(q, k, v, *options)
+
+
+def separate(values: tuple[Any, ...]) -> tuple[Sequence[Any], tuple[Any, ...]]:
+    """Of leading `Arguments`: the leading TENSOR_OPTIONS, and the values with a spec in place of each tensor."""
+    if len(values) <= len(_PLAIN):
+        return (), values
+    arguments = Arguments(*values)
+    return [getattr(arguments, name) for name in TENSOR_OPTIONS], tuple([_hashable(value) for value in values])
+
+
+def spec_of(tensor: Tensor) -> Spec:
+    return tensor.shape, tensor.dtype, tensor.device
 
 
 def _hashable(value: Any) -> Any:
     if isinstance(value, Tensor):
-        return value.shape, value.dtype, value.device
+        return spec_of(value)
     return tuple(value) if isinstance(value, list) else value
 
 
-def _build(q: Spec, k: Spec, v: Spec, values: tuple[Any, ...]) -> Call:
+def build(q: Spec, k: Spec, v: Spec, values: tuple[Any, ...]) -> Call:
     given = Arguments(*values)._asdict()
     check_values(given)
     specs = {name: given[name] for name in TENSOR_OPTIONS if given[name] is not None}
@@ -104,4 +111,4 @@ def _build(q: Spec, k: Spec, v: Spec, values: tuple[Any, ...]) -> Call:
     )
 
 
-_cached = functools.lru_cache(maxsize=1024)(_build)
+_cached = functools.lru_cache(maxsize=1024)(build)

@@ -98,12 +98,20 @@ class Call:
         return self.k_len - self.q_len if self.align == "bottom_right" else 0
 
     @property
+    def dropout_threshold(self) -> int:
+        """An entry is dropped if its 16 random bits are below this."""
+        return min(round(self.dropout_p * 2**16), 2**16 - 1)
+
+    @property
     def key_extent(self) -> Extent:
         return Extent(self.batch, self.kv_heads, self.k_len, self.device, self.layout == "packed")
 
     def strides(self, tensor: Tensor) -> tuple[int, int, int]:
         """The (batch, head, token) strides of a tensor laid out like q, in elements."""
-        first, second, third = tensor.stride()[:3]
+        return self.in_order(tensor.stride())
+
+    def in_order(self, strides: tuple[int, ...]) -> tuple[int, int, int]:
+        first, second, third = strides[:3]
         if self.layout == "packed":
             return 0, second, first
         return (first, second, third) if self.layout == "HND" else (first, third, second)

@@ -13,7 +13,7 @@ MAX_HEAD_DIM = 576
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INTEGERS = (torch.int32, torch.int64)
 
-_FP32 = torch.finfo(torch.float32)  # scale and softcap are applied in it
+FP32 = torch.finfo(torch.float32)  # scale and softcap are applied in it
 _CHOICES = {
     "precision": ("auto", *SAGE_PRECISIONS),
     "backend": ("auto", *BACKENDS),
@@ -54,11 +54,13 @@ def surely(condition: bool | torch.SymBool) -> bool:
     return statically_known_true(condition)
 
 
-def check_given(*tensors: torch.Tensor | None) -> None:
-    """Of q, k, v and any out: the dispatcher lets None pass for a tensor."""
-    for at, tensor in enumerate(tensors):
-        if tensor is None:
-            raise TypeError(f"{('q', 'k', 'v', 'out')[at]} is None; it must be a tensor")
+def check_given(**inputs: torch.Tensor | Sequence[torch.Tensor | None] | None) -> None:
+    """The dispatcher lets None pass for a tensor, in a list too."""
+    for name, given in inputs.items():
+        if given is None:
+            raise TypeError(f"{name} is None; it must be a tensor")
+        if not isinstance(given, torch.Tensor) and any(x is None for x in given):
+            raise TypeError(f"{name} holds None; it must hold only tensors")
 
 
 def check_choice(name: str, value: str) -> None:
@@ -72,28 +74,35 @@ def check_values(given: Mapping[str, Any]) -> None:
             check_choice(name, given[name])
     if not 0 <= given["dropout_p"] < 1:
         raise ValueError(f"dropout_p is {given['dropout_p']}; it must be at least 0 and below 1")
-    if given["softcap"] != 0 and not _FP32.tiny <= given["softcap"] <= _FP32.max:
+    if given["softcap"] != 0 and not FP32.tiny <= given["softcap"] <= FP32.max:
         raise ValueError(f"softcap is {given['softcap']}; it must be finite and positive in fp32, or 0 for none")
-    if given["scale"] is not None and not abs(given["scale"]) <= _FP32.max:
+    if given["scale"] is not None and not abs(given["scale"]) <= FP32.max:
         raise ValueError(f"scale is {given['scale']}; it must be finite in fp32, or None for head_dim ** -0.5")
     window = given["window_size"]
     if window is not None and (len(window) != 2 or any(surely(side < -1) for side in window)):
         raise ValueError(f"window_size is {window}; it must be (left, right), each at least 0, or -1 for unbounded")
 
 
+def read_sizes(name: str, spec: Spec, layout: str) -> Sizes:
+    """Those of q, k or v."""
+    names = _DIMENSIONS[layout]
+    if len(spec[0]) != len(names):
+        reason = "cu_seqlens_q and cu_seqlens_k" if layout == "packed" else f"tensor_layout={layout!r}"
+        raise ValueError(f"{name} has shape {tuple(spec[0])}; with {reason} it must be ({', '.join(names)})")
+    sizes = Sizes(**dict(zip(names, spec[0], strict=True)))
+    if surely(sizes.dim < 1) or surely(sizes.dim > MAX_HEAD_DIM):
+        raise ValueError(f"{name} has shape {tuple(spec[0])}; its last size must be from 1 to {MAX_HEAD_DIM}")
+    return sizes
+
+
 def check_inputs(q: Spec, k: Spec, v: Spec, layout: str, precision: str) -> tuple[Sizes, Sizes, int]:
     """The sizes of q, those of k, and v's last."""
-    _check_dtype("q", q, (*FLOATS, torch.float8_e4m3fn) if precision == "fp8" else FLOATS)
+    check_dtype("q", q, (*FLOATS, torch.float8_e4m3fn) if precision == "fp8" else FLOATS)
     names = _DIMENSIONS[layout]
     sizes = []
     for name, spec in ("q", q), ("k", k), ("v", v):
         _check_like_q(name, spec, q[1], q[2])
-        if len(spec[0]) != len(names):
-            reason = "cu_seqlens_q and cu_seqlens_k" if layout == "packed" else f"tensor_layout={layout!r}"
-            raise ValueError(f"{name} has shape {tuple(spec[0])}; with {reason} it must be ({', '.join(names)})")
-        sizes.append(Sizes(**dict(zip(names, spec[0], strict=True))))
-        if surely(sizes[-1].dim < 1) or surely(sizes[-1].dim > MAX_HEAD_DIM):
-            raise ValueError(f"{name} has shape {tuple(spec[0])}; its last size must be from 1 to {MAX_HEAD_DIM}")
+        sizes.append(read_sizes(name, spec, layout))
     queries, keys, values = sizes
     for name, spec, own, other, others, fields in (
         ("k", k, keys, "q", queries, ("batch", "dim")),
@@ -115,7 +124,7 @@ def check_inputs(q: Spec, k: Spec, v: Spec, layout: str, precision: str) -> tupl
 def check_tensor_options(specs: Mapping[str, Spec], q: Spec, queries: Sizes, keys: Sizes) -> int:
     """The number of sequences."""
     for name, spec in specs.items():
-        _check_dtype(name, spec, _DTYPES.get(name, INTEGERS))
+        check_dtype(name, spec, _DTYPES.get(name, INTEGERS))
         _check_device(name, spec, q[2])
         if name in _DESCALES and q[1] != torch.float8_e4m3fn:
             raise ValueError(f"{name} is given with {q[1]} inputs; it must be None unless they are torch.float8_e4m3fn")
@@ -130,9 +139,8 @@ def check_tensor_options(specs: Mapping[str, Spec], q: Spec, queries: Sizes, key
         **{name: {"(batch, k's heads)": (batch, keys.heads)} for name in _DESCALES},
     }
     for name, shapes in allowed.items():
-        if name in specs and all(_differ(specs[name][0], shape) for shape in shapes.values()):
-            wanted = ", or ".join(f"{meaning} = {shape}" for meaning, shape in shapes.items())
-            raise ValueError(f"{name} has shape {tuple(specs[name][0])}; it must be {wanted}")
+        if name in specs:
+            check_shape(name, specs[name], shapes)
     if "attn_mask" in specs:
         shape, full = tuple(specs["attn_mask"][0]), (batch, queries.heads, queries.tokens, keys.tokens)
         pairs = zip(reversed(shape), reversed(full), strict=False)
@@ -143,9 +151,16 @@ def check_tensor_options(specs: Mapping[str, Spec], q: Spec, queries: Sizes, key
     return batch
 
 
+def check_shape(name: str, spec: Spec, allowed: Mapping[str, Sequence[int]]) -> None:
+    """`allowed` has each shape under its meaning."""
+    if all(differ(spec[0], shape) for shape in allowed.values()):
+        wanted = ", or ".join(f"{meaning} = {shape}" for meaning, shape in allowed.items())
+        raise ValueError(f"{name} has shape {tuple(spec[0])}; it must be {wanted}")
+
+
 def check_out(out: Spec, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
     _check_like_q("out", out, dtype, device)
-    if _differ(out[0], shape):
+    if differ(out[0], shape):
         raise ValueError(f"out has shape {tuple(out[0])}; it must be {tuple(shape)}: q's shape with v's last size")
 
 
@@ -161,11 +176,11 @@ def _count_packed(specs: Mapping[str, Spec]) -> int:
     return shape[0] - 1
 
 
-def _differ(shape: Sequence[int], other: Sequence[int]) -> bool:
+def differ(shape: Sequence[int], other: Sequence[int]) -> bool:
     return len(shape) != len(other) or any(surely(a != b) for a, b in zip(shape, other, strict=True))
 
 
-def _check_dtype(name: str, spec: Spec, allowed: tuple[torch.dtype, ...]) -> None:
+def check_dtype(name: str, spec: Spec, allowed: tuple[torch.dtype, ...]) -> None:
     if spec[1] not in allowed:
         raise TypeError(f"{name} has dtype {spec[1]}; it must be one of {', '.join(map(str, allowed))}")
 

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from .arguments import describe
+from .forms import describe_staged, empty_form
 from .outputs import empty_gradients, empty_outputs
+from .staging_arguments import StagingArguments, describe_staging
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, with_lse: bool, *values: Any) -> tuple[Tensor, Tensor]:
@@ -28,6 +30,15 @@ def backward(
 ) -> tuple[Tensor, ...]:
     _, tensors = describe(q, k, v, values, traced=True)
     return tuple(q.new_empty(0) if grad is None else grad for grad in empty_gradients(tensors, wanted))
+
+
+def quantize(x: Tensor, role: str, *values: Any) -> list[Tensor]:
+    return empty_form(describe_staging(x, role, StagingArguments(*values), traced=True))
+
+
+def staged(q: Sequence[Tensor], k: Sequence[Tensor], v: Sequence[Tensor], *values: Any) -> tuple[Tensor, Tensor]:
+    call, _ = describe_staged(q, k, v, values, traced=True)
+    return empty_outputs(call, q[0], with_lse=True)
 
 
 def no_backward(grad: Tensor, size: Sequence[int], dtype: torch.dtype, reason: str) -> Tensor:

@@ -2,18 +2,29 @@
 
 import os
 
+import torch
 from torch import Tensor
 
 from .call import Call, Tensors
 from .device import is_capturing
+from .staging import Staging
 
 CHECK_VARIABLE = "TORCH_ATTN_OPS_CHECK"
 
 
 def check_lengths(call: Call, tensors: Tensors) -> None:
-    if call.device.type == "cpu" or (os.environ.get(CHECK_VARIABLE) == "1" and not is_capturing(call.device)):
+    if _may_read(call.device):
         _check_side("q", call.q_len, tensors.cu_seqlens_q, tensors.seqused_q)
         _check_side("k", call.k_len, tensors.cu_seqlens_k, tensors.seqused_k)
+
+
+def check_used(staging: Staging, used: Tensor | None) -> None:
+    if used is not None and _may_read(staging.device):
+        _check_side("k", staging.tokens, None, used)
+
+
+def _may_read(device: torch.device) -> bool:
+    return device.type == "cpu" or (os.environ.get(CHECK_VARIABLE) == "1" and not is_capturing(device))
 
 
 def _check_side(side: str, tokens: int, bounds: Tensor | None, used: Tensor | None) -> None:

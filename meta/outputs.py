@@ -36,8 +36,12 @@ def empty_outputs(call: Call, q: Tensor, with_lse: bool) -> tuple[Tensor, Tensor
     out = q.new_empty(*out_shape(call), dtype=call.out_dtype)
     if not with_lse:
         return out, out.new_empty(0)
+    return out, empty_lse(call, q)
+
+
+def empty_lse(call: Call, q: Tensor) -> Tensor:
     shape = (call.heads, call.q_len) if call.layout == "packed" else (call.batch, call.heads, call.q_len)
-    return out, q.new_empty(shape, dtype=accumulator(call.dtype))
+    return q.new_empty(shape, dtype=accumulator(call.dtype))
 
 
 def empty_gradients(tensors: Tensors, wanted: Sequence[bool]) -> Gradients:

@@ -2,8 +2,10 @@
 
 import functools
 import math
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 Term = tuple[int, int, int]  # (step, low, high): step times any integer from low to high
 
@@ -18,6 +20,15 @@ class Footprint(NamedTuple):
     strides: tuple[int, ...]
 
 
+def named_tensors(arguments: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
+    """The tensors among the arguments. Those of a list are named as "k[0]" is, unless the list has only one."""
+    for name, value in arguments.items():
+        if isinstance(value, Tensor):
+            yield name, value
+        elif isinstance(value, list | tuple):
+            yield from named_tensors({f"{name}[{at}]" if len(value) > 1 else name: x for at, x in enumerate(value)})
+
+
 def check_overlap(out: Footprint, inputs: Mapping[str, Footprint]) -> bool:
     """Raise if `out` overlaps itself or any input but q. Say whether it overlaps q other than row for row."""
     if 0 in out.shape:
@@ -30,7 +41,7 @@ def check_overlap(out: Footprint, inputs: Mapping[str, Footprint]) -> bool:
     for name, other in inputs.items():
         if name != "q" and overlap(out, other):
             raise ValueError(f"out overlaps {name}; it may share memory with q only")
-    return out != inputs["q"] and overlap(out, inputs["q"])
+    return "q" in inputs and out != inputs["q"] and overlap(out, inputs["q"])
 
 
 def overlap(a: Footprint, b: Footprint) -> bool:

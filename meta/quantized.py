@@ -5,7 +5,7 @@ Rows are padded with zeros to their `stored_width`, W. Q and K are then both mul
 INT8, or in the fp8 precision e4m3, with FP8_MAX for INT8_MAX. Rounding is to nearest.
 
 The slots of a sequence's last block that lie past its end hold zeros. Keys that a key mask hides do not count towards
-means and ranges, and are stored saturated.
+means and ranges, and are stored saturated, or as zero if they are not finite.
 
 Packed sequences share one batch row, in which sequence b's blocks begin at cu_seqlens_k[b] // KEY_BLOCK + b. Means,
 and V's scales and centers, keep a row for each sequence. Blocks that no sequence uses may hold anything.
@@ -16,6 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+FORMAT_VERSION = 0  # not settled yet
 KEY_BLOCK = 128  # keys that share a scale
 WIDTH_STEP = 64
 INT8_MAX = 127.0
@@ -54,12 +55,16 @@ class QuantizedValues(NamedTuple):
     center: Tensor  # fp32 (B, Hkv, Dv)
 
 
+Form = QuantizedQueries | QuantizedKeys | QuantizedValues
+FORMS: dict[str, type[Form]] = {"q": QuantizedQueries, "k": QuantizedKeys, "v": QuantizedValues}
+
+
 def key_blocks(length: int) -> int:
-    return -(-length // KEY_BLOCK)
+    return (length + KEY_BLOCK - 1) // KEY_BLOCK
 
 
 def stored_width(dim: int) -> int:
-    return -(-dim // WIDTH_STEP) * WIDTH_STEP
+    return (dim + WIDTH_STEP - 1) // WIDTH_STEP * WIDTH_STEP
 
 
 class Extent(NamedTuple):
@@ -82,21 +87,34 @@ class Extent(NamedTuple):
         return torch.empty(shape, dtype=dtype, device=self.device)
 
 
+def stored_fields(
+    role: str, extent: Extent, dim: int, codes: torch.dtype = torch.int8
+) -> list[tuple[tuple[int, ...], torch.dtype]]:
+    """The shape and dtype of each field of the form of "q", "k" or "v"."""
+    width, channels = stored_width(dim), ((extent.batch, extent.heads, dim), torch.float32)
+    if role == "q":
+        rows = extent.batch, extent.heads, extent.tokens
+        return [((*rows, width), codes), (rows, torch.float32)]
+    batch, heads, blocks = extent.blocks
+    if role == "k":
+        return [((batch, heads, blocks * KEY_BLOCK, width), codes), ((batch, heads, blocks), torch.float32), channels]
+    return [((batch, heads, blocks, width, KEY_BLOCK), torch.float8_e4m3fn), channels, channels]
+
+
+def empty_fields(role: str, extent: Extent, dim: int, codes: torch.dtype = torch.int8) -> list[Tensor]:
+    return [extent.empty(*shape, dtype=dtype) for shape, dtype in stored_fields(role, extent, dim, codes)]
+
+
 def empty_queries(extent: Extent, dim: int) -> QuantizedQueries:
-    rows = extent.batch, extent.heads, extent.tokens
-    return QuantizedQueries(extent.empty(*rows, stored_width(dim), dtype=torch.int8), extent.empty(*rows))
+    return QuantizedQueries(*empty_fields("q", extent, dim))
 
 
 def empty_keys(extent: Extent, dim: int, codes: torch.dtype = torch.int8) -> QuantizedKeys:
-    batch, heads, blocks = extent.blocks
-    data = extent.empty(batch, heads, blocks * KEY_BLOCK, stored_width(dim), dtype=codes)
-    return QuantizedKeys(data, extent.empty(batch, heads, blocks), extent.empty(extent.batch, heads, dim))
+    return QuantizedKeys(*empty_fields("k", extent, dim, codes))
 
 
 def empty_values(extent: Extent, dim: int) -> QuantizedValues:
-    data = extent.empty(*extent.blocks, stored_width(dim), KEY_BLOCK, dtype=torch.float8_e4m3fn)
-    channels = extent.batch, extent.heads, dim
-    return QuantizedValues(data, extent.empty(*channels), extent.empty(*channels))
+    return QuantizedValues(*empty_fields("v", extent, dim))
 
 
 def rotation(dim: int, device: torch.device) -> Tensor:

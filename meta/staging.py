@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .quantized import Extent, QuantizedKeys, QuantizedQueries, QuantizedValues
+from .quantized import Extent, Form
 
-Form = QuantizedQueries | QuantizedKeys | QuantizedValues
+__all__ = ["Form", "Sources", "Staging"]
 
 
 class Sources(NamedTuple):
@@ -42,6 +42,11 @@ class Staging:
     rotary_dim: int  # 0 for no rotary
     interleaved: bool
     backend: str
+
+    @property
+    def precision(self) -> str:
+        """The first of sage's precisions that uses this form."""
+        return "int8_fp8" if self.role == "v" else "int8"
 
     @property
     def extent(self) -> Extent:

@@ -11,7 +11,7 @@ from torch_attn_ops.backends.torch import dropout
 
 from . import oracle
 
-OPS = ("flash", "flash_with_lse", "sage", "sage_with_lse", "sage_out")
+OPS = ("flash", "flash_with_lse", "fp8", "fp8_with_lse", "sage", "sage_with_lse", "sage_out")
 
 
 def randn(*shapes, device, dtype=torch.float32, grad=False, seed=0):

@@ -7,7 +7,7 @@ import torch
 from expecttest import assert_expected_inline
 
 import torch_attn_ops
-from torch_attn_ops import dispatch, explain, flash, sage, sage_out
+from torch_attn_ops import dispatch, explain, flash, fp8, sage, sage_out
 from torch_attn_ops.meta.arguments import describe, positional
 
 from .ops_helpers import OPS, bounds, qkv, run_python
@@ -18,37 +18,51 @@ OPTIONS = (
     "Tensor? sinks=None, Tensor? cu_seqlens_q=None, Tensor? cu_seqlens_k=None, Tensor? seqused_q=None, "
     'Tensor? seqused_k=None, bool deterministic=False, str backend="auto"'
 )
+UNPACKED = OPTIONS.replace("Tensor? cu_seqlens_q=None, Tensor? cu_seqlens_k=None, ", "")
+DESCALES = "Tensor? q_descale=None, Tensor? k_descale=None, Tensor? v_descale=None"
 ARGUMENTS = (
     'str precision="auto", bool is_causal=False, float? scale=None, str tensor_layout="HND", '
     'str align="bottom_right", str backend="auto", Tensor? attn_mask=None, SymInt[]? window_size=None, '
     "float softcap=0., Tensor? alibi_slopes=None, Tensor? sinks=None, Tensor? cu_seqlens_q=None, "
     "Tensor? cu_seqlens_k=None, Tensor? seqused_q=None, Tensor? seqused_k=None, float dropout_p=0., "
-    "Tensor? seed=None, bool deterministic=False"
+    f"Tensor? seed=None, bool deterministic=False, {DESCALES}"
 )
+FUSED = "float? norm_eps=None, Tensor? norm_weight=None, Tensor? cos=None, Tensor? sin=None, bool interleaved=False"
+COUNTING = "Tensor? attn_mask=None, Tensor? seqused_k=None"
+QKV, LISTS = "Tensor q, Tensor k, Tensor v", "Tensor[] q, Tensor[] k, Tensor[] v"
+PUBLIC = (*OPS, "quantize_q", "quantize_k", "quantize_v", "sage_staged", "sage_staged_out", "merge")
+INNER = ("_forward", "_forward_out", "_backward", "_quantize", "_staged", "_staged_out", "_no_backward")
 
 
 def test_schemas_are_those_that_stored_programs_hold():
-    names = (*OPS, "_forward", "_forward_out", "_backward")
-    text = "\n".join(str(getattr(torch.ops.attn, name).default._schema) for name in names)
-    text = (
-        text.replace(OPTIONS, "OPTIONS").replace(ARGUMENTS, "ARGUMENTS").replace("Tensor q, Tensor k, Tensor v", "QKV")
-    )
-    assert_expected_inline(
-        text.replace(" -> (Tensor grad", "\n    -> (Tensor grad"),
-        """\
+    text = "\n".join(str(getattr(torch.ops.attn, name).default._schema) for name in (*PUBLIC, *INNER))
+    for name in "OPTIONS", "UNPACKED", "ARGUMENTS", "DESCALES", "FUSED", "COUNTING", "QKV", "LISTS":
+        text = text.replace(globals()[name], name)
+    assert_expected_inline(text.replace(" -> (Tensor grad", "\n    -> (Tensor grad"), """\
 attn::flash(QKV, *, OPTIONS) -> Tensor
 attn::flash_with_lse(QKV, *, OPTIONS) -> (Tensor out, Tensor lse)
+attn::fp8(QKV, *, OPTIONS, DESCALES) -> Tensor
+attn::fp8_with_lse(QKV, *, OPTIONS, DESCALES) -> (Tensor out, Tensor lse)
 attn::sage(QKV, *, OPTIONS, str precision="auto") -> Tensor
 attn::sage_with_lse(QKV, *, OPTIONS, str precision="auto") -> (Tensor out, Tensor lse)
 attn::sage_out(QKV, Tensor(a!) out, *, OPTIONS, str precision="auto") -> Tensor(a!)
+attn::quantize_q(Tensor q, *, str tensor_layout="HND", FUSED, str backend="auto") -> Tensor[]
+attn::quantize_k(Tensor k, *, str tensor_layout="HND", FUSED, str backend="auto", Tensor? mean=None, COUNTING) -> Tensor[]
+attn::quantize_v(Tensor v, *, str tensor_layout="HND", COUNTING, str backend="auto") -> Tensor[]
+attn::sage_staged(LISTS, *, UNPACKED) -> (Tensor out, Tensor lse)
+attn::sage_staged_out(LISTS, Tensor(a!) out, *, UNPACKED) -> (Tensor(a!), Tensor)
+attn::merge(Tensor[] outs, Tensor[] lses, *, str tensor_layout="HND") -> (Tensor out, Tensor lse)
 attn::_forward(QKV, bool with_lse, ARGUMENTS) -> (Tensor out, Tensor lse)
 attn::_forward_out(QKV, Tensor(a!) out, ARGUMENTS) -> ()
 attn::_backward(QKV, Tensor out, Tensor lse, Tensor grad_out, Tensor? grad_lse, bool[] wanted, ARGUMENTS)
-    -> (Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor grad_attn_mask, Tensor grad_sinks)""",
-    )
+    -> (Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor grad_attn_mask, Tensor grad_sinks)
+attn::_quantize(Tensor x, str role, str tensor_layout="HND", str backend="auto", FUSED, Tensor? mean=None, COUNTING) -> Tensor[]
+attn::_staged(LISTS, ARGUMENTS) -> (Tensor out, Tensor lse)
+attn::_staged_out(LISTS, Tensor(a!) out, ARGUMENTS) -> Tensor lse
+attn::_no_backward(Tensor grad, SymInt[] size, ScalarType dtype, str reason) -> Tensor""")
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", PUBLIC)
 def test_function_shows_its_schema(name):
     function, schema = getattr(torch_attn_ops, name), getattr(torch.ops.attn, name).default._schema
     parameters = inspect.signature(function).parameters.values()
@@ -56,7 +70,8 @@ def test_function_shows_its_schema(name):
         (a.name, a.kwarg_only, a.default_value if a.has_default_value() else inspect.Parameter.empty)
         for a in schema.arguments
     ]
-    assert all(f"{p.name}:" in flash.__doc__ + sage.__doc__ for p in parameters if p.name != "out")
+    manual = "".join(getattr(torch_attn_ops, name).__doc__ for name in PUBLIC)
+    assert all(f"{p.name}:" in manual for p in parameters if p.name != "out")
 
 
 def test_misspelt_keyword_raises(device):
@@ -64,6 +79,24 @@ def test_misspelt_keyword_raises(device):
         sage(*qkv(device), causal=True)
     with pytest.raises(RuntimeError, match="precision"):
         flash(*qkv(device), precision="int8")
+
+
+@pytest.mark.parametrize("run", [lambda op, *args, **options: op(*args, **options), explain], ids=["op", "explain"])
+def test_each_family_keeps_to_its_precisions_and_dtypes(device, run):
+    floats, codes = qkv(device), qkv(device, dtype=torch.float8_e4m3fn)
+    ones = torch.ones(2, 2, device=device)
+    with pytest.raises(ValueError, match=r"precision is 'fp8'; it must be one of 'auto', 'exact', 'int8', 'int8_fp8'$"):
+        run(sage, *floats, precision="fp8")
+    with pytest.raises(TypeError, match=r"q has dtype torch\.float8_e4m3fn"):
+        run(sage, *codes)
+    with pytest.raises(TypeError, match=r"v has dtype torch\.bfloat16; it must have q's dtype"):
+        run(fp8, *codes[:2], floats[2])
+    with pytest.raises(ValueError, match=r"k_descale is given with torch\.bfloat16 inputs"):
+        run(fp8, *floats, k_descale=ones)
+    with pytest.raises(ValueError, match=r"q_descale has shape \(2, 4\); it must be \(batch, k's heads\) = \(2, 2\)"):
+        run(fp8, *codes, q_descale=ones.repeat(1, 2))
+    with pytest.raises(TypeError, match=r"v_descale has dtype torch\.float16"):
+        run(fp8, *codes, v_descale=ones.half())
 
 
 def test_bad_arguments_raise_before_any_launch(monkeypatch):
@@ -208,6 +241,13 @@ def test_explain_names_what_runs(device, backends_run):
         str(explain(sage, *qkv("cpu"), backend="torch", precision="int8_fp8")),
         """torch back end, int8_fp8 precision, on cpu""",
     )
+
+
+def test_explain_takes_the_windows_that_the_op_takes(device):
+    for window in torch.tensor([3, -1]), (torch.tensor(3), -1), [3, -1]:
+        assert explain(flash, *qkv(device), window_size=window).call.window == (3, -1)
+    with pytest.raises(RuntimeError, match="window_size"):
+        explain(flash, *qkv(device), window_size=torch.tensor([3.5, 0]))
 
 
 def test_explain_rejects_what_the_op_rejects(device):

@@ -1,10 +1,41 @@
 """Fast exact and quantized attention, as `torch.ops.attn.*` and as functions of the same names."""
 
 from .dispatch import probe
-from .ops import explain, flash, flash_with_lse, fp8, fp8_with_lse, sage, sage_out, sage_with_lse
+from .ops import (
+    explain,
+    flash,
+    flash_with_lse,
+    fp8,
+    fp8_with_lse,
+    merge,
+    quantize_k,
+    quantize_q,
+    quantize_v,
+    sage,
+    sage_out,
+    sage_staged,
+    sage_staged_out,
+    sage_with_lse,
+)
 from .ops.private import tag_compile_caches as _tag_compile_caches
 
 __version__ = "0.1.0"
-__all__ = ["explain", "flash", "flash_with_lse", "fp8", "fp8_with_lse", "probe", "sage", "sage_out", "sage_with_lse"]
+__all__ = [
+    "explain",
+    "flash",
+    "flash_with_lse",
+    "fp8",
+    "fp8_with_lse",
+    "merge",
+    "probe",
+    "quantize_k",
+    "quantize_q",
+    "quantize_v",
+    "sage",
+    "sage_out",
+    "sage_staged",
+    "sage_staged_out",
+    "sage_with_lse",
+]
 
 _tag_compile_caches(f"torch_attn_ops-{__version__}")

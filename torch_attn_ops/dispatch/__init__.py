@@ -2,6 +2,6 @@
 
 from .choice import Choice, choose
 from .probe import probe
-from .run import backward, forward
+from .run import backward, forward, stage
 
-__all__ = ["Choice", "backward", "choose", "forward", "probe"]
+__all__ = ["Choice", "backward", "choose", "forward", "probe", "stage"]

@@ -5,22 +5,25 @@ import functools
 import importlib
 import os
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, Generic, TypeVar, cast
 
 from ..backends import Backend
 from ..meta.call import BACKENDS, Call
 from ..meta.device import Capabilities, is_capturing
+from ..meta.staging import Staging
 from .precision import fastest_precision
 from .probe import probe
 
 BACKEND_VARIABLE = "TORCH_ATTN_OPS_BACKEND"
 
+Job = TypeVar("Job", Call, Staging)
+
 
 @dataclass(frozen=True)
-class Choice:
+class Choice(Generic[Job]):
     """What a call gets, and why each back end before that one refused it."""
 
-    call: Call  # with its back end and precision filled in
+    call: Job  # with its back end and precision filled in
     device: Capabilities
     refusals: dict[str, list[str]]
     warning: str | None  # set where the user would want to know that a slower back end runs
@@ -44,7 +47,7 @@ def backend_named(name: str) -> Backend:
     return cast(Backend, importlib.import_module(f"..backends.{name}", __package__))
 
 
-def choose(call: Call) -> Choice:
+def choose(call: Call | Staging) -> Choice[Any]:
     """The back end and precision that the call gets here and now. Raises ValueError if a named back end refuses."""
     wanted = (os.environ.get(BACKEND_VARIABLE) or "auto") if call.backend == "auto" else call.backend
     device = probe(call.device)
@@ -52,13 +55,14 @@ def choose(call: Call) -> Choice:
 
 
 @functools.lru_cache(maxsize=1024)
-def _choose(call: Call, wanted: str, device: Capabilities, unsafe_capture: bool) -> Choice:
+def _choose(call: Call | Staging, wanted: str, device: Capabilities, unsafe_capture: bool) -> Choice[Any]:
     if wanted != "auto" and wanted not in BACKENDS:
         raise ValueError(f"{BACKEND_VARIABLE} is {wanted!r}; it must be one of {('auto', *BACKENDS)}")
     refusals: dict[str, list[str]] = {}
     warning = None
     for name in BACKENDS if wanted == "auto" else (wanted,):
-        reasons = backend_named(name).refusals(call, device)
+        backend = backend_named(name)
+        reasons = backend.refusals(call, device) if isinstance(call, Call) else backend.staging_refusals(call, device)
         if not reasons and name == "cuda" and unsafe_capture:
             reasons = [f"the stream is capturing a CUDA graph, and {device.capture_fault}"]
             warning = f"torch_attn_ops is not using its CUDA kernels: {reasons[0]}"
@@ -69,8 +73,12 @@ def _choose(call: Call, wanted: str, device: Capabilities, unsafe_capture: bool)
             continue
         if name == "torch" and wanted == "auto" and call.device.type != "cpu":
             warning = f"torch_attn_ops is using its slow, plain PyTorch back end on {call.device}{_listed(refusals)}"
+        if isinstance(call, Staging):
+            return Choice(dataclasses.replace(call, backend=name), device, refusals, warning)
         precision = fastest_precision(call, name, device) if call.precision == "auto" else call.precision
         return Choice(dataclasses.replace(call, backend=name, precision=precision), device, refusals, warning)
+    if wanted == "auto":
+        raise ValueError(f"no back end can serve this call{_listed(refusals)}")
     named_by = "backend" if call.backend == wanted else BACKEND_VARIABLE
     raise ValueError(f"{named_by}={wanted!r} cannot serve this call{_listed(refusals)}")
 

@@ -1,15 +1,17 @@
 """Turns the tensors that a user gave into those that `backends.Backend` promises, copying only what it must."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from ..backends.limits import MAX_LENGTH
-from ..backends.masks import compact
+from ..backends.masks import compact, key_shares
 from ..meta.call import Call, Staged, Tensors
 from ..meta.quantized import QuantizedKeys, QuantizedQueries, QuantizedValues
+from ..meta.staging import Sources, Staging
+from ..meta.staging_arguments import StagingArguments
 
 ALIGNMENT = 16  # bytes
 
@@ -24,9 +26,10 @@ def for_kernels(call: Call, tensors: Tensors) -> Tensors:
         tensors = tensors._replace(q=with_aligned_rows(q), k=with_aligned_rows(k), v=with_aligned_rows(v))
     if not call.options:
         return tensors
-    return tensors._replace(
-        **{name: _CONVERSIONS[name](getattr(tensors, name), call) for name in call.options if name in _CONVERSIONS}
-    )
+    converted: dict[str, Any] = {
+        name: _CONVERSIONS[name](getattr(tensors, name), call) for name in call.options if name in _CONVERSIONS
+    }
+    return tensors._replace(**converted)
 
 
 def with_whole_batch(call: Call, tensors: Tensors, staged: Staged) -> Tensors:
@@ -36,6 +39,26 @@ def with_whole_batch(call: Call, tensors: Tensors, staged: Staged) -> Tensors:
         return tensor if tensor.shape[0] == call.batch else tensor.expand(call.batch, *tensor.shape[1:])
 
     return _with_forms(tensors._replace(v=expanded(tensors.v)), staged, expanded, expanded)
+
+
+def sources(staging: Staging, x: Tensor, arguments: StagingArguments) -> Sources:
+    """A staging's inputs, though x's rows may not be aligned yet."""
+    batch, heads = staging.batch, staging.heads
+    weight, mean, mask, used = arguments.norm_weight, arguments.mean, arguments.attn_mask, arguments.seqused_k
+    cos, sin = (
+        _dense(table).expand(batch, -1, -1) if table is not None and staging.rotary_dim else None
+        for table in (arguments.cos, arguments.sin)
+    )
+    if mask is None and used is not None:
+        mask = used.new_ones(1, dtype=torch.bool)
+    return Sources(
+        x=x if arguments.tensor_layout == "HND" else x.transpose(1, 2),
+        norm_weight=None if weight is None else _dense(weight).expand(heads, -1),
+        cos=cos,
+        sin=sin,
+        mean=None if mean is None else _dense(mean.expand(batch, -1, -1)),
+        shares=key_shares(mask, used, batch, heads, staging.tokens) if x.numel() else None,
+    )
 
 
 def has_aligned_rows(tensor: Tensor) -> bool:
@@ -94,7 +117,7 @@ def _with_forms(
     tensors: Tensors, staged: Staged, for_data: Callable[[Tensor], Tensor], for_others: Callable[[Tensor], Tensor]
 ) -> Tensors:
     def converted(form: AnyForm) -> AnyForm:
-        return form._make([for_data(form.data), *map(for_others, form[1:])])
+        return type(form)(for_data(form.data), *map(for_others, form[1:]))
 
     queries, keys, values = staged
     staged = Staged(queries and converted(queries), converted(keys), values and converted(values))

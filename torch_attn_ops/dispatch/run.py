@@ -1,6 +1,7 @@
 """Hands a call to its back end, with tensors that the back end can address."""
 
 import warnings
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,6 +9,8 @@ from torch import Tensor
 from ..backends import torch as plain
 from ..meta.call import Call, Tensors
 from ..meta.outputs import Gradients
+from ..meta.staging import Form, Staging
+from ..meta.staging_arguments import StagingArguments
 from . import operands
 from .choice import Choice, backend_named, choose
 from .probe import probe
@@ -33,6 +36,19 @@ def forward(call: Call, tensors: Tensors, out: Tensor, lse: Tensor | None) -> No
         out.copy_(target)
 
 
+def stage(staging: Staging, x: Tensor, arguments: StagingArguments, form: Form) -> None:
+    """Write x's quantized form."""
+    choice = choose(staging)
+    if choice.warning is not None:
+        _warn_once(choice, choice.warning)
+    sources = operands.sources(staging, x, arguments)
+    if choice.backend == "torch" or x.numel() == 0:
+        plain.stage(choice.call, choice.device, sources, form)
+    else:
+        sources = sources._replace(x=operands.with_aligned_rows(sources.x))
+        backend_named(choice.backend).stage(choice.call, choice.device, sources, form)
+
+
 def backward(
     call: Call,
     tensors: Tensors,
@@ -46,7 +62,7 @@ def backward(
     plain.backward(call, probe(call.device), tensors, out, lse, grad_out, grad_lse, gradients)
 
 
-def _warn_once(choice: Choice, message: str) -> None:
+def _warn_once(choice: Choice[Any], message: str) -> None:
     key = choice.call.device, choice.backend
     if key not in _warned:
         _warned.add(key)

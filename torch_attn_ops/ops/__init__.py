@@ -2,5 +2,22 @@
 
 from .attention import flash, flash_with_lse, fp8, fp8_with_lse, sage, sage_out, sage_with_lse
 from .explanation import explain
+from .merging import merge
+from .staging import quantize_k, quantize_q, quantize_v, sage_staged, sage_staged_out
 
-__all__ = ["explain", "flash", "flash_with_lse", "fp8", "fp8_with_lse", "sage", "sage_out", "sage_with_lse"]
+__all__ = [
+    "explain",
+    "flash",
+    "flash_with_lse",
+    "fp8",
+    "fp8_with_lse",
+    "merge",
+    "quantize_k",
+    "quantize_q",
+    "quantize_v",
+    "sage",
+    "sage_out",
+    "sage_staged",
+    "sage_staged_out",
+    "sage_with_lse",
+]

@@ -1,74 +1,48 @@
 """The public attention ops. Each function's signature is its op's schema."""
 
 import inspect
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, get_args
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from typing_extensions import TypedDict, Unpack
+from typing_extensions import Unpack
 
 from ..meta.arguments import describe, positional
+from ..meta.call import Call
 from ..meta.checks import check_choice, check_given
+from ..meta.lengths import check_lengths
 from . import inner
-from .autocast import register_autocast
-from .autograd import wants_derivatives
-from .library import define, implement, parameters, schema_of
-from .private import is_plain
+from .autograd import refuse_gradient, refuse_slopes_gradient, wants_derivatives
+from .options import Fp8Options, Options, SageOptions
+from .private import is_plain, traced_footprint
+from .public import Rehearsal, publish
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-class Options(TypedDict, total=False):
-    """The keywords of every attention op, in the order of its schema. `Arguments` has their defaults."""
+def draw_seed(call: Call) -> Tensor:
+    """Drawn outside the opaque op, where the compiler sees it: otherwise two equal calls would be merged into one.
 
-    attn_mask: Tensor | None
-    dropout_p: float
-    is_causal: bool
-    scale: float | None
-    tensor_layout: str
-    align: str
-    window_size: Sequence[int] | None
-    softcap: float
-    alibi_slopes: Tensor | None
-    sinks: Tensor | None
-    cu_seqlens_q: Tensor | None
-    cu_seqlens_k: Tensor | None
-    seqused_q: Tensor | None
-    seqused_k: Tensor | None
-    deterministic: bool
-    backend: str
+    It takes a checked call, so that a bad one launches nothing and leaves the generator alone.
+    """
+    return torch.randint(2**62, (1,), device=call.device)
 
 
-class SageOptions(Options, total=False):
-    precision: str
+def _settle_precision(options: dict[str, Any], fixed: str | None) -> None:
+    if fixed is not None:
+        options["precision"] = fixed
+    elif "precision" in options:
+        check_choice("precision", options["precision"])
 
 
-class Fp8Options(Options, total=False):
-    q_descale: Tensor | None
-    k_descale: Tensor | None
-    v_descale: Tensor | None
-
-
-# For each public function and op: the function, and the arguments that its family fixes.
-PUBLIC: dict[object, tuple[Callable[..., Any], dict[str, Any]]] = {}
-
-
-def _draw_seed(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
-    # Drawn outside the opaque op, where the compiler sees it: otherwise two equal calls would be merged into one.
-    describe(q, k, v, positional(options), traced=True)  # a bad call launches nothing, and leaves the generator alone
-    return torch.randint(2**62, (1,), device=q.device)
-
-
-def _composite(with_lse: bool, with_out: bool, fixed: dict[str, Any]) -> Callable[..., Any]:
+def _composite(with_lse: bool, with_out: bool, precision: str | None) -> Callable[..., Any]:
     def composite(keys: Any, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None = None, **options: Any) -> Any:
         if q is None or k is None or v is None or (with_out and out is None):
-            check_given(q, k, v, out)
-        if "precision" in options:
-            check_choice("precision", options["precision"])
-        options.update(fixed)
+            check_given(q=q, k=k, v=v, out=out)
+        _settle_precision(options, precision)
         if options.get("dropout_p"):
-            options["seed"] = _draw_seed(q, k, v, options)
+            options["seed"] = draw_seed(describe(q, k, v, positional(options), traced=True)[0])
         # Where nothing would see the inner op, two more trips through the dispatcher would double a call's host time.
         direct = is_plain(keys) and not wants_derivatives(q, k, v, out, **options)
         if out is not None:
@@ -80,21 +54,28 @@ def _composite(with_lse: bool, with_out: bool, fixed: dict[str, Any]) -> Callabl
     return composite
 
 
-def _operator(**fixed: Any) -> Callable[[Function], Function]:
-    """Register the op that the function calls, and spell out the function's options for help() and inspect."""
+def _rehearsal(precision: str | None) -> Rehearsal:
+    def rehearse(inputs: dict[str, Any], options: dict[str, Any]) -> Call:
+        _settle_precision(options, precision)
+        call, tensors = describe(inputs["q"], inputs["k"], inputs["v"], positional(options), traced=True)
+        check_lengths(call, tensors)
+        if "out" in inputs:
+            refuse_gradient(**inputs, **options)
+            inner.check_destination(call, tensors, inputs["out"], traced_footprint)
+        refuse_slopes_gradient(tensors.alibi_slopes)
+        return call
+
+    return rehearse
+
+
+def _operator(precision: str | None = None) -> Callable[[Function], Function]:
+    """Publish the function, as one of the family that has this precision, or that takes it as an option."""
 
     def register(function: Function) -> Function:
-        name, signature = function.__name__, inspect.signature(function)
-        *tensors, options = signature.parameters.values()
-        names = list(get_args(options.annotation)[0].__annotations__)
+        signature = inspect.signature(function)
         with_lse, with_out = signature.return_annotation is not Tensor, "out" in signature.parameters
-        inputs = ", ".join(f"Tensor{'(a!)' if p.name == 'out' else ''} {p.name}" for p in tensors)
         returns = "(Tensor out, Tensor lse)" if with_lse else "Tensor(a!)" if with_out else "Tensor"
-        op = define(name, f"({inputs}, *, {schema_of(names)}) -> {returns}")
-        implement(name, "CompositeImplicitAutograd", _composite(with_lse, with_out, fixed), with_keyset=True)
-        register_autocast(name, op)
-        vars(function)["__signature__"] = signature.replace(parameters=tensors + parameters(names))
-        PUBLIC.update(dict.fromkeys((function, op, op.overloadpacket), (function, fixed)))
+        publish(function, returns, _composite(with_lse, with_out, precision), _rehearsal(precision))
         return function
 
     return register

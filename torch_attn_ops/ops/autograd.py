@@ -9,12 +9,14 @@ from torch.autograd import forward_ad
 
 from ..meta.arguments import Arguments
 from ..meta.call import TENSOR_OPTIONS
+from ..meta.forms import describe_staged
 from ..meta.outputs import Gradients
 from . import inner
 from .library import LIBRARY, implement
-from .private import any_requires_grad, below_autograd, hide_from_dynamo, in_forward_ad
+from .private import any_requires_grad, below_autograd, hide_from_dynamo, in_forward_ad, traced_footprint
 
 _INPUTS = ("q", "k", "v", *Arguments._fields)  # of _Attention
+_FOR_INFERENCE = "is for inference, and has no gradient; sage has one"
 
 
 def wants_derivatives(*args: Any, **options: Any) -> bool:
@@ -74,8 +76,7 @@ def _refuse_dual_tensors(*args: Any) -> None:
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, with_lse: bool, *values: Any) -> Any:
-    _refuse_dual_tensors(q, k, v, *values)
-    if not (torch.is_grad_enabled() and any_requires_grad(q, k, v, *values)):
+    if not _needs_graph((q, k, v, *values)):
         with below_autograd():
             return inner.forward(q, k, v, with_lse, *values)
     arguments = Arguments(*values)
@@ -106,12 +107,45 @@ def _forward_out(*args: Any) -> None:
         inner.forward_out(*args)
 
 
+def _needs_graph(args: Sequence[Any]) -> bool:
+    _refuse_dual_tensors(*args)
+    return torch.is_grad_enabled() and any(x.requires_grad for x in _tensors_in(args))
+
+
+def _quantize(*args: Any) -> Any:
+    if _needs_graph(args):
+        return list(_without_gradient(inner.quantize, args, f"quantize_{args[1]} {_FOR_INFERENCE}"))
+    with below_autograd():
+        return inner.quantize(*args)
+
+
+def _staged(*args: Any) -> Any:
+    if _needs_graph(args):
+        return _without_gradient(inner.staged, args, f"sage_staged {_FOR_INFERENCE}")
+    with below_autograd():
+        return inner.staged(*args)
+
+
+def _staged_out(q: list[Tensor], k: list[Tensor], v: list[Tensor], out: Tensor, *values: Any) -> Any:
+    if not _needs_graph((q, k, v, out, *values)):
+        with below_autograd():
+            return inner.staged_out(q, k, v, out, *values)
+    # Through a temporary, so that autograd learns of the write, and refuses it where it would refuse any other.
+    inner.check_destination(*describe_staged(q, k, v, values, traced=True), out, traced_footprint)
+    result, lse = inner.staged(q, k, v, *values)
+    out.copy_(result)
+    return lse
+
+
 def _double_backward(ctx: Any, *grads: Tensor) -> NoReturn:
     raise NotImplementedError("torch_attn_ops has no double backward: its gradients cannot be differentiated again")
 
 
 implement("_forward", "Autograd", _forward)
 implement("_forward_out", "Autograd", _forward_out)
+implement("_quantize", "Autograd", _quantize)
+implement("_staged", "Autograd", _staged)
+implement("_staged_out", "Autograd", _staged_out)
 hide_from_dynamo(_Attention.backward)
 hide_from_dynamo(_Inference.backward)
 torch.library.register_autograd(inner.backward, _double_backward, lib=LIBRARY)

@@ -8,12 +8,15 @@ from torch import Tensor
 
 from .. import dispatch
 from ..meta import fake
-from ..meta.arguments import Arguments, describe
+from ..meta.arguments import Arguments, describe, spec_of
 from ..meta.call import Call, Tensors
 from ..meta.checks import check_out
-from ..meta.lengths import check_lengths
-from ..meta.outputs import empty_gradients, empty_outputs, out_shape
-from ..meta.overlap import Footprint, check_overlap
+from ..meta.forms import describe_staged, empty_form
+from ..meta.lengths import check_lengths, check_used
+from ..meta.outputs import empty_gradients, empty_lse, empty_outputs, out_shape
+from ..meta.overlap import Footprint, check_overlap, named_tensors
+from ..meta.quantized import FORMS
+from ..meta.staging_arguments import StagingArguments, describe_staging
 from . import private
 from .library import LIBRARY, define, implement, schema_of
 
@@ -25,43 +28,82 @@ def _opaque(name: str, schema: str, real: Callable[..., Any], traced: Callable[.
     return op
 
 
-def _define(name: str, own: str, returns: str, real: Callable[..., Any], traced: Callable[..., Any]) -> Any:
-    schema = f"(Tensor q, Tensor k, Tensor v, {own}, {schema_of(Arguments._fields)}) -> ({returns})"
-    return _opaque(name, schema, real, traced)
+def _define(
+    name: str, own: str, returns: str, real: Callable[..., Any], traced: Callable[..., Any], inputs: str = "Tensor"
+) -> Any:
+    leading = ", ".join(filter(None, [f"{inputs} q, {inputs} k, {inputs} v", own]))
+    return _opaque(name, f"({leading}, {schema_of(Arguments._fields)}) -> ({returns})", real, traced)
 
 
-def run_forward(q: Tensor, k: Tensor, v: Tensor, with_lse: bool, *values: Any) -> tuple[Tensor, Tensor]:
-    call, tensors = describe(q, k, v, values)
+def _attend(call: Call, tensors: Tensors, with_lse: bool) -> tuple[Tensor, Tensor]:
     if call.options:
         check_lengths(call, tensors)
-    out, lse = empty_outputs(call, q, with_lse)
+    out, lse = empty_outputs(call, tensors.q, with_lse)
     dispatch.forward(call, tensors, out, lse if with_lse else None)
     return out, lse
 
 
 def check_destination(call: Call, tensors: Tensors, out: Tensor, locate: Callable[[Tensor], Footprint]) -> bool:
     """Raise unless `out` can take the result. Say whether writing one row of it could spoil another of q."""
-    check_out((out.shape, out.dtype, out.device), out_shape(call), call.dtype, call.device)
-    inputs = {name: locate(x) for name, x in zip(Tensors._fields, tensors, strict=True) if x is not None}
-    return check_overlap(locate(out), inputs)
+    check_out(spec_of(out), out_shape(call), call.out_dtype, call.device)
+    inputs: dict[str, Any] = {name: x for name, x in zip(Tensors._fields, tensors, strict=True) if x is not None}
+    inputs |= {name: form for name, form in zip("qkv", inputs.pop("staged", ()), strict=False) if form is not None}
+    return check_overlap(locate(out), {name: locate(x) for name, x in named_tensors(inputs)})
 
 
-def run_forward_out(q: Tensor, k: Tensor, v: Tensor, out: Tensor, *values: Any) -> None:
-    call, tensors = describe(q, k, v, values)
+def _attend_into(call: Call, tensors: Tensors, out: Tensor, lse: Tensor | None) -> None:
     if call.options:
         check_lengths(call, tensors)
     target = out.new_empty(out.shape) if check_destination(call, tensors, out, private.footprint) else out
-    dispatch.forward(call, tensors, target, None)
+    dispatch.forward(call, tensors, target, lse)
     if target is not out:
         out.copy_(target)
     torch.autograd.graph.increment_version(out)  # kernels write behind autograd's back
 
 
-def _traced_forward_out(q: Tensor, k: Tensor, v: Tensor, out: Tensor, *values: Any) -> None:
+def _trace_into(call: Call, tensors: Tensors, out: Tensor) -> None:
     # The compiler may hand the real op a copy of out, so overlaps have to be found while tracing too.
-    check_destination(*describe(q, k, v, values, traced=True), out, private.traced_footprint)
+    check_destination(call, tensors, out, private.traced_footprint)
     if isinstance(out.storage_offset(), torch.SymInt):
         private.keep_offsets_in_inductor()
+
+
+def run_forward(q: Tensor, k: Tensor, v: Tensor, with_lse: bool, *values: Any) -> tuple[Tensor, Tensor]:
+    return _attend(*describe(q, k, v, values), with_lse)
+
+
+def run_forward_out(q: Tensor, k: Tensor, v: Tensor, out: Tensor, *values: Any) -> None:
+    _attend_into(*describe(q, k, v, values), out, None)
+
+
+def _traced_forward_out(q: Tensor, k: Tensor, v: Tensor, out: Tensor, *values: Any) -> None:
+    _trace_into(*describe(q, k, v, values, traced=True), out)
+
+
+def run_quantize(x: Tensor, role: str, *values: Any) -> list[Tensor]:
+    arguments = StagingArguments(*values)
+    staging = describe_staging(x, role, arguments)
+    check_used(staging, arguments.seqused_k)
+    form = empty_form(staging)
+    dispatch.stage(staging, x, arguments, FORMS[role]._make(form[:-1]))
+    return form
+
+
+def run_staged(q: list[Tensor], k: list[Tensor], v: list[Tensor], *values: Any) -> tuple[Tensor, Tensor]:
+    return _attend(*describe_staged(q, k, v, values), with_lse=True)
+
+
+def run_staged_out(q: list[Tensor], k: list[Tensor], v: list[Tensor], out: Tensor, *values: Any) -> Tensor:
+    call, tensors = describe_staged(q, k, v, values)
+    lse = empty_lse(call, tensors.q)
+    _attend_into(call, tensors, out, lse)
+    return lse
+
+
+def _traced_staged_out(q: list[Tensor], k: list[Tensor], v: list[Tensor], out: Tensor, *values: Any) -> Tensor:
+    call, tensors = describe_staged(q, k, v, values, traced=True)
+    _trace_into(call, tensors, out)
+    return empty_lse(call, tensors.q)
 
 
 def _backward(
@@ -97,6 +139,12 @@ backward = _define(
     _backward,
     fake.backward,
 )
+quantize = _opaque(
+    "_quantize", f"(Tensor x, str role, {schema_of(StagingArguments._fields)}) -> Tensor[]", run_quantize, fake.quantize
+)
+# These two ignore `precision`, which follows from whether v is a form.
+staged = _define("_staged", "", "Tensor out, Tensor lse", run_staged, fake.staged, "Tensor[]")
+staged_out = _define("_staged_out", "Tensor(a!) out", "Tensor lse", run_staged_out, _traced_staged_out, "Tensor[]")
 # The gradient of a call that has none. It raises when it runs, and not when a compiler traces the backward ahead.
 no_backward = _opaque(
     "_no_backward",

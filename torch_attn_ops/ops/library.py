@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..meta.arguments import Arguments
+from ..meta.staging_arguments import StagingArguments
 from .private import hide_from_dynamo
 
 LIBRARY = torch.library.Library("attn", "FRAGMENT")
@@ -26,13 +27,13 @@ _SCHEMA_TYPES: dict[object, str] = {
 
 
 def parameters(names: Iterable[str]) -> list[inspect.Parameter]:
-    """The named `Arguments`, with their types and defaults, as keyword-only parameters."""
-    known = inspect.signature(Arguments).parameters
+    """The named `Arguments` or `StagingArguments`, with their types and defaults, as keyword-only parameters."""
+    known = {**inspect.signature(StagingArguments).parameters, **inspect.signature(Arguments).parameters}
     return [known[name].replace(kind=inspect.Parameter.KEYWORD_ONLY) for name in names]
 
 
 def schema_of(names: Iterable[str]) -> str:
-    """The named `Arguments`, as they are written in a schema."""
+    """Those `parameters`, as they are written in a schema."""
     return ", ".join(f"{_SCHEMA_TYPES[p.annotation]} {p.name}={p.default!r}" for p in parameters(names))
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ...meta.call import Call, Tensors
 from ...meta.outputs import accumulator
+from ...meta.quantized import QuantizedKeys, QuantizedValues
 from ..masks import key_shares
 from . import quantize
 from .arithmetic import grouped_matmul
@@ -75,13 +76,13 @@ def _keys(
 ) -> tuple[Tensor, Tensor]:
     if tensors.staged is None:
         return quantize.rounded_keys(part.keys.read(call.heads_first(tensors.k), torch.float32), counted, codes)
-    form = tensors.staged.keys._make(x[part.keys.batch, part.keys.heads] for x in tensors.staged.keys)
+    form = QuantizedKeys(*[x[part.keys.batch, part.keys.heads] for x in tensors.staged.keys])
     return quantize.decoded_keys(form, call.k_len), form.mean.contiguous()
 
 
 def _values(call: Call, tensors: Tensors, part: Part, counted: Tensor | None) -> tuple[Tensor, torch.dtype]:
     if tensors.staged is not None and (form := tensors.staged.values) is not None:
-        form = form._make(x[part.keys.batch, part.keys.heads] for x in form)
+        form = QuantizedValues(*[x[part.keys.batch, part.keys.heads] for x in form])
         return quantize.decoded_values(form, call.k_len), torch.float8_e4m3fn
     v = call.heads_first(tensors.v)
     if call.fp8_values:
