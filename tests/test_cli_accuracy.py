@@ -3,10 +3,10 @@ import fractions
 import pytest
 import torch
 
-from torch_attn_ops import sage
 from torch_attn_ops.cli import reference
 
 from . import oracle
+from .cases import attend
 from .cli import report, run
 
 
@@ -33,15 +33,15 @@ def test_the_blocked_reference_equals_the_oracle(monkeypatch, lengths, options):
 
 
 @pytest.mark.parametrize("layout", ["HND", "NHD"])
-def test_errors_are_those_of_sage_against_the_oracle(tmp_path, device, layout):
+def test_errors_are_those_of_the_ops_against_the_oracle(tmp_path, device, layout):
     stored = {name: x if layout == "HND" else x.transpose(1, 2).contiguous() for name, x in tensors().items()}
     path = saved(tmp_path / "layer.pt", stored | {"causal": True, "scale": 0.2, "model": "ignored"})
     (file,) = report("accuracy", path, "--layout", layout, "--backend", "torch")["files"]
     q, k, v = (x.to(device) for x in tensors().values())
     expected, _ = oracle.attention(q, k, v, is_causal=True, scale=0.2)
-    assert list(file["results"]) == ["exact", "int8", "int8_fp8"]
+    assert list(file["results"]) == ["exact", "int8", "int8_fp8", "fp8"]
     for precision, score in file["results"].items():
-        out = sage(q, k, v, is_causal=True, scale=0.2, precision=precision, backend="torch")
+        out = attend(q, k, v, is_causal=True, scale=0.2, precision=precision, backend="torch")
         error = float((out - expected).abs().sum() / expected.abs().sum())
         assert score == {"backend": "torch", "error": pytest.approx(error, rel=1e-2), "sage2_ratio": None}
 
@@ -56,10 +56,18 @@ def test_the_mean_ratio_covers_the_files_that_have_sage2_error(tmp_path):
     assert found["mean"]["int8"]["sage2_ratio"] == pytest.approx(sum(errors[:2]) / 0.05)
 
 
+def test_an_offset_is_added_to_v_and_sage2_error_no_longer_applies(tmp_path):
+    moved = tensors() | {"v": tensors()["v"] + 4}
+    found = report("accuracy", saved(tmp_path / "a.pt", tensors() | {"sage2_error": 0.01}), "--v-offset", 4)
+    assert found["mean"] == report("accuracy", saved(tmp_path / "b.pt", moved))["mean"]
+    assert found["mean"]["fp8"]["error"] < 0.01
+    assert "--v-offset is nan" in run("accuracy", tmp_path / "a.pt", "--v-offset", "nan", status=2).stderr
+
+
 def test_a_bad_file_does_not_cost_the_others_their_rows(tmp_path):
     result = run("accuracy", tmp_path / "[bold]gone.pt", saved(tmp_path / "[red]a.pt", tensors()), status=1)
     assert "[red]a.pt" in result.stdout
-    assert result.stdout.count("%") == 3
+    assert result.stdout.count("%") == 4
     assert "[bold]gone.pt" in result.stderr
     assert "No such file" in result.stderr
 
@@ -70,7 +78,7 @@ def test_running_out_of_memory_does_not_cost_the_others_their_rows(tmp_path):
         "files"
     ]
     assert "allocate" in first["faults"]["file"]
-    assert list(second["results"]) == ["exact", "int8", "int8_fp8"]
+    assert list(second["results"]) == ["exact", "int8", "int8_fp8", "fp8"]
 
 
 def test_a_back_end_that_refuses_gives_its_reason(tmp_path):

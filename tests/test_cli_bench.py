@@ -61,6 +61,17 @@ def test_on_a_gpu_the_baseline_is_cudnn_and_memory_counts_the_output():
     assert comparison["results"]["sage_out_exact"]["memory"] == pytest.approx(0, abs=0.1)
 
 
+def test_the_geometric_mean_covers_the_contenders_that_ran_on_every_shape():
+    found = report("bench", SMALL, "1,2,96x40,24/40,causal", *QUICK, "--device", "cpu", "-c", "sdpa,flash,fp8,sage_out")
+    first, second = (comparison["results"] for comparison in found["shapes"].values())
+    ratios = [results["flash"]["seconds"] / results["fp8"]["seconds"] for results in (first, second)]
+    assert found["geometric_mean"]["baseline"] == "flash"
+    assert list(found["geometric_mean"]["speedups"]) == ["flash", "fp8", "sage_out"]
+    assert found["geometric_mean"]["speedups"]["fp8"] == pytest.approx((ratios[0] * ratios[1]) ** 0.5)
+    assert (second["fp8"]["precision"], 0.02 < second["fp8"]["error"] < 0.07) == ("fp8", True)
+    assert second["fp8"]["tflops"] * 1e12 * second["fp8"]["seconds"] == pytest.approx(2 * 2 * 40 * 40 / 2 * (24 + 40))
+
+
 def test_default_run_on_a_cpu_fits_80_columns_and_is_plotted(tmp_path):
     pytest.importorskip("matplotlib")
     output = run("bench", "--device", "cpu", *QUICK, "--plot", tmp_path / "speed.svg").stdout
@@ -121,7 +132,7 @@ def test_contenders_take_turns_in_changing_orders_and_get_the_median(monkeypatch
 
 def test_named_shapes_are_those_in_the_manual():
     manual = (Path(__file__).parent.parent / "docs" / "cli.md").read_text(encoding="utf-8")
-    listed = dict(re.findall(r"`(\w+)` \| (\d+,\S+)", manual))
+    listed = dict(re.findall(r"`(\w+)` \| (\d+,\S+)", manual.partition("### Cases")[0]))
     assert {name: shapes.parse(sizes) for name, sizes in listed.items()} == shapes.SHAPES
     assert listed == {name: str(shape) for name, shape in shapes.SHAPES.items()}
 
@@ -134,6 +145,7 @@ def test_named_shapes_are_those_in_the_manual():
         ([f"1,1,{2**64},64"], "positive sizes"),
         (["1,4/3,64,64"], "do not divide"),
         (["-c", "sage,fast"], "--contenders has 'fast'"),
+        (["--cases", "window,door"], "--cases has 'door'"),
         (["--seconds", "nan"], "--seconds is nan"),
         (["--rounds", "0"], "rounds"),
         (["--dtype", "int8"], "bfloat16"),

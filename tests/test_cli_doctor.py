@@ -10,7 +10,7 @@ from .conftest import BACKENDS, HAS_GPU
 
 def verdicts(output, backend):
     """For the first device: the GPU, if there is one."""
-    return re.findall(rf"{backend} back end, (?:exact|int8|int8_fp8): (works|refused|not working)", output)[:3]
+    return re.findall(rf"{backend} back end, (?:exact|int8|int8_fp8|fp8): (works|refused|not working)", output)[:4]
 
 
 def test_doctor_runs_each_back_end_or_says_why_not(tmp_path):
@@ -33,8 +33,8 @@ def test_doctor_gives_the_true_reasons_on_a_broken_set_up(tmp_path):
     assert re.search("NVRTC: not working: .*this cuda is damaged", output)
     assert re.search("Triton: not working: .*this triton is damaged", output)
     assert re.search("kernel cache: .*, not writable", output)
-    assert verdicts(output, "cuda") == verdicts(output, "triton") == ["refused"] * 3
-    assert verdicts(output, "torch") == ["works"] * 3
+    assert verdicts(output, "cuda") == verdicts(output, "triton") == ["refused"] * 4
+    assert verdicts(output, "torch") == ["works"] * 4
 
 
 def test_doctor_fails_on_a_wrong_result_a_crash_and_a_bad_setting(monkeypatch):

@@ -16,7 +16,8 @@ from torch import Tensor
 from .. import explain, sage
 from ..meta.call import PRECISIONS
 from . import environment, options, reference
-from .console import complain, indented, percent, progress_bar, reason, stderr, stdout, table
+from .console import complain, indented, percent, progress_bar, reason, refuse, stderr, stdout, table
+from .precisions import op_for
 
 
 class Saved(NamedTuple):
@@ -53,30 +54,35 @@ def accuracy(
     ],
     backend: options.Backend = "auto",
     layout: Annotated[Literal["HND", "NHD"], typer.Option(help="Heads before tokens, or after them.")] = "HND",
+    v_offset: Annotated[
+        float, typer.Option(help="Add this to v. Values that share a sign show the drift of truncated FP8 sums.")
+    ] = 0.0,
     device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
     """Measure each precision's relative L1 error against float64, on saved q, k and v."""
     where = options.use_device(device)
+    if not math.isfinite(v_offset):
+        refuse(f"--v-offset is {v_offset}; it must be finite")
     reports = []
     with progress_bar("Measuring", len(files)) as advance:
         for path in files:
             try:
-                reports.append(_measure(path, layout, where, backend))
+                reports.append(_measure(path, _load(path, layout, where, v_offset), backend))
             except (OSError, RuntimeError, TypeError, ValueError) as error:  # RuntimeError: out of memory, as a rule
                 reports.append(FileReport(str(path), None, {}, {"file": reason(error)}))
             advance()
     means = _means(reports)
     _show(stderr if as_json else stdout, reports, means)
     if as_json:
-        body = {"files": [dataclasses.asdict(report) for report in reports]}
+        body = {"v_offset": v_offset, "files": [dataclasses.asdict(report) for report in reports]}
         mean = {precision: dataclasses.asdict(score) for precision, score in means.items()}
         print(json.dumps(environment.header(where) | body | {"mean": mean}, indent=2))
     if not all(report.results for report in reports):
         raise typer.Exit(1)
 
 
-def _load(path: Path, layout: str, device: torch.device) -> Saved:
+def _load(path: Path, layout: str, device: torch.device, v_offset: float) -> Saved:
     with path.open("rb") as file:
         try:
             saved = torch.load(file, map_location="cpu", weights_only=True)
@@ -104,23 +110,25 @@ def _load(path: Path, layout: str, device: torch.device) -> Saved:
     for name, tensor in zip("qkv", tensors, strict=True):
         if not tensor.isfinite().all():
             raise ValueError(f"{name} holds NaN or infinity")
+    if v_offset:
+        tensors[2], sage2_error = tensors[2] + v_offset, None  # that error was measured on other values
     heads_first = tuple(tensor if layout == "HND" else tensor.transpose(1, 2) for tensor in tensors)
     return Saved(heads_first, {"scale": scale, "is_causal": causal}, sage2_error)
 
 
 @torch.no_grad()
-def _measure(path: Path, layout: str, device: torch.device, backend: str) -> FileReport:
-    saved = _load(path, layout, device)
+def _measure(path: Path, saved: Saved, backend: str) -> FileReport:
     expected = reference.attention(*saved.tensors, **saved.options)
     results, faults = {}, {}
     for precision in PRECISIONS:
-        arguments: dict[str, Any] = saved.options | {"precision": precision, "backend": backend}
+        op, arguments = op_for(precision)
+        arguments |= saved.options | {"backend": backend}
         try:
-            choice = explain(sage, *saved.tensors, **arguments)
+            choice = explain(op, *saved.tensors, **arguments)
         except ValueError as refusal:
             faults[precision] = reason(refusal)
             continue
-        l1 = reference.relative_l1(sage(*saved.tensors, **arguments), expected)
+        l1 = reference.relative_l1(op(*saved.tensors, **arguments), expected)
         if math.isfinite(l1):
             results[precision] = Score(choice.backend, l1, l1 / saved.sage2_error if saved.sage2_error else None)
         else:

@@ -5,15 +5,15 @@ import importlib
 import json
 import math
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 import typer
 from rich.console import Console
 
-from . import contenders, environment, options, overhead, shapes, timing
+from . import cases, contenders, environment, options, overhead, shapes, timing
 from .console import indented, percent, progress_bar, refuse, stderr, stdout, table
-from .measure import Comparison, compare
+from .measure import CaseComparison, Comparison, Mean, Side, compare, compare_case, mean_speedups
 
 CPU_SHAPES = ["1,4,512,64", "1,4/2,512,128,causal"]
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
@@ -25,7 +25,7 @@ def bench(
         typer.Argument(
             metavar="SHAPE",
             help=f"{', '.join(shapes.SHAPES)}; all, for those nine; or sizes, as in 2,16,4096,64 and "
-            "1,32/8,512x8192,128,causal: batch, heads/KV heads, queries x keys, head size. "
+            "1,32/8,512x8192,128,causal: batch, heads/KV heads, queries x keys, head size/that of V. "
             "By default all on a GPU, and two small ones on a CPU.",
         ),
     ] = None,
@@ -35,7 +35,15 @@ def bench(
             "--contenders",
             "-c",
             help=f"Any of {', '.join(contenders.CONTENDERS)}, joined by commas. "
-            "By default SDPA's fused back ends, sage at each precision, flash and the libraries that are installed.",
+            "By default SDPA's fused back ends, sage at each precision, flash, fp8 and any installed libraries.",
+        ),
+    ] = None,
+    case_names: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--cases",
+            help=f"Time options beside their baselines, and only the shapes named. Any of {', '.join(cases.CASES)}, "
+            "joined by commas; all; or targets, for those that have one.",
         ),
     ] = None,
     backend: options.Backend = "auto",
@@ -50,12 +58,13 @@ def bench(
     as_json: options.Json = False,
     plot: Annotated[Path | None, typer.Option(help="Draw the speeds into this .png, .svg or .pdf file.")] = None,
 ) -> None:
-    """Time sage and flash beside SDPA's back ends and any other attention library that is installed."""
+    """Time sage, flash and fp8 beside SDPA's back ends and any other attention library that is installed."""
     where, element = options.use_device(device), getattr(torch, dtype)
-    if not shape_names and not with_overhead:
+    if not shape_names and not with_overhead and not case_names:
         shape_names = ["all"] if where.type == "cuda" else CPU_SHAPES
     chosen = _shapes(shape_names or [])
-    names = _contenders(contender_names) if contender_names else contenders.defaults(where)
+    names = _named("--contenders", contender_names, list(contenders.CONTENDERS), {}) or contenders.defaults(where)
+    chosen_cases = _named("--cases", case_names, list(cases.CASES), cases.GROUPS)
     if not 0 <= seconds < math.inf:
         refuse(f"--seconds is {seconds}; it must be finite and not negative")
     if plot is not None:
@@ -65,14 +74,22 @@ def bench(
     report = environment.header(where) | {"dtype": dtype, "rounds": rounds, "seconds": seconds}
     title = f"{report['card']}, {dtype}, torch {torch.__version__}"
     console.print(title, style="bold")
-    comparisons = {}
+    how: dict[str, Any] = {"dtype": element, "backend": backend, "rounds": rounds, "seconds": seconds}
+    comparisons, outcomes = {}, {}
     for number, (label, shape) in enumerate(chosen.items(), 1):
         with progress_bar(f"{label} ({number} of {len(chosen)})", rounds * len(names)) as advance:
-            comparisons[label] = compare(
-                shape, names, where, dtype=element, backend=backend, rounds=rounds, seconds=seconds, advance=advance
-            )
+            comparisons[label] = compare(shape, names, where, advance=advance, **how)
         _show_comparison(console, label, comparisons[label])
     report["shapes"] = {label: dataclasses.asdict(comparison) for label, comparison in comparisons.items()}
+    if mean := mean_speedups(comparisons.values()):
+        _show_mean(console, mean, len(comparisons))
+    report["geometric_mean"] = mean and dataclasses.asdict(mean)
+    for number, name in enumerate(chosen_cases, 1):
+        with progress_bar(f"{name} ({number} of {len(chosen_cases)})", 2 * rounds) as advance:
+            outcomes[name] = compare_case(cases.CASES[name], where, advance=advance, **how)
+    if outcomes:
+        _show_cases(console, outcomes)
+    report["cases"] = {name: dataclasses.asdict(outcome) for name, outcome in outcomes.items()}
     if with_overhead:
         with stderr.status("Timing the overhead", refresh_per_second=1):
             costs = overhead.measure(names, where, element, backend)
@@ -80,7 +97,8 @@ def bench(
         report["overhead"] = dataclasses.asdict(costs)
     if as_json:
         print(json.dumps(report, indent=2))
-    if comparisons and not any(comparison.results for comparison in comparisons.values()):
+    ran = [bool(each.results) for each in comparisons.values()] + ["case" in each.results for each in outcomes.values()]
+    if ran and not any(ran):
         raise typer.Exit(1)
     if plot is not None:
         from .plot import save
@@ -96,17 +114,17 @@ def _shapes(texts: list[str]) -> dict[str, shapes.Shape]:
         refuse(str(error))
 
 
-def _contenders(texts: list[str]) -> list[str]:
-    names = list(dict.fromkeys(name.strip() for text in texts for name in text.split(",")))
-    for name in names:
-        if name not in contenders.CONTENDERS:
-            refuse(f"--contenders has {name!r}, which is not one of {', '.join(contenders.CONTENDERS)}")
-    return names
+def _named(option: str, texts: list[str] | None, known: list[str], groups: dict[str, list[str]]) -> list[str]:
+    words = [word.strip() for text in texts or [] for word in text.split(",")]
+    for word in words:
+        if word not in known and word not in groups:
+            refuse(f"{option} has {word!r}, which is not one of {', '.join([*known, *groups])}")
+    return list(dict.fromkeys(name for word in words for name in groups.get(word, [word])))
 
 
 def _check_plot(path: Path, chosen: dict[str, shapes.Shape]) -> None:
     if not chosen:
-        refuse("--plot draws the speeds of shapes; with --overhead, name some")
+        refuse("--plot draws the speeds of shapes; with --overhead or --cases, name some")
     if path.suffix.lower() not in PLOT_SUFFIXES:
         refuse(f"--plot is {path}; it must end in one of {', '.join(PLOT_SUFFIXES)}")
     try:
@@ -142,6 +160,30 @@ def _show_comparison(console: Console, label: str, comparison: Comparison) -> No
     if rows:
         console.print(table(["contender", "ran"], ["ms", "TFLOP/s", "speed", "error", "memory"], rows))
     _show_faults(console, comparison.faults)
+
+
+def _show_mean(console: Console, mean: Mean, count: int) -> None:
+    console.print(f"\nGeometric mean over the {count} shapes, against {mean.baseline}", style="bold")
+    console.print(table(["contender"], ["speed"], [(name, f"{speed:.2f}x") for name, speed in mean.speedups.items()]))
+
+
+def _show_cases(console: Console, outcomes: dict[str, CaseComparison]) -> None:
+    def cells(side: Side) -> list[str]:
+        ran = f"{side.backend} {side.precision}" if side.backend else ""
+        return [side.contender, ran, f"{side.seconds * 1e3:.3f}", percent(side.error)]
+
+    rows, faults = [], {}
+    for name, outcome in outcomes.items():
+        speeds = ["" if speed is None else f"{speed:.2f}x" for speed in (outcome.speedup, outcome.target)]
+        if "case" in outcome.results:
+            rows.append([name, *cells(outcome.results["case"]), *speeds])
+            if "baseline" in outcome.results:
+                rows.append(["  against", *cells(outcome.results["baseline"]), "", ""])
+        faults |= {name if side == "case" else f"{name}'s baseline": fault for side, fault in outcome.faults.items()}
+    console.print("\nCases", style="bold")
+    if rows:
+        console.print(table(["case", "contender", "ran"], ["ms", "error", "speed", "target"], rows))
+    _show_faults(console, faults)
 
 
 def _show_overhead(console: Console, costs: overhead.Overhead) -> None:

@@ -3,7 +3,7 @@
 import importlib
 import importlib.util
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ class Problem(NamedTuple):
     v: Tensor
     is_causal: bool
     backend: str
+    options: Mapping[str, Any] = {}  # those of reference.attention, for this library's ops only
 
 
 class Entry(NamedTuple):
@@ -35,12 +36,35 @@ class Entry(NamedTuple):
 
 
 def _ours(name: str, problem: Problem, **options: Any) -> Entry:
-    q, k, v, is_causal, backend = problem
-    op = getattr(torch.ops.attn, name)
-    tensors = (q, k, v, torch.full_like(q, torch.nan)) if name == "sage_out" else (q, k, v)
-    options |= {"tensor_layout": "NHD", "is_causal": is_causal, "backend": backend}
-    choice = explain(op, *tensors, **options)
-    return Entry(partial(op, *tensors, **options), backend=choice.backend, precision=choice.precision)
+    op, tensors = getattr(torch.ops.attn, name), list(problem[:3])
+    if name == "sage_out":
+        tensors.append(problem.q.new_full((*problem.q.shape[:3], problem.v.shape[3]), torch.nan))
+    options |= {"tensor_layout": "NHD", "is_causal": problem.is_causal, "backend": problem.backend, **problem.options}
+    if (bounds := options.pop("cu_seqlens", None)) is not None:
+        tensors = [tensor[0] for tensor in tensors]
+        options |= {"cu_seqlens_q": bounds, "cu_seqlens_k": bounds}
+    choice, call = explain(op, *tensors, **options), partial(op, *tensors, **options)
+
+    def reseeded() -> Any:
+        _reseed(problem.q.device)
+        return call()
+
+    return Entry(
+        reseeded if "dropout_p" in options else call,
+        lambda out: out if bounds is None else out[None],
+        choice.backend,
+        choice.precision,
+    )
+
+
+def dropout_seed(device: torch.device) -> Tensor:
+    """The seed that every timed call with dropout draws, so that its output can be checked."""
+    _reseed(device)
+    return torch.randint(2**62, (1,), device=device)
+
+
+def _reseed(device: torch.device) -> None:
+    (torch.cuda if device.type == "cuda" else torch.default_generator).manual_seed(0)
 
 
 def _sdpa(backend: SDPBackend | None, problem: Problem) -> Entry:
@@ -98,6 +122,7 @@ OURS: dict[str, Contender] = {
     "sage_int8": partial(_ours, "sage", precision="int8"),
     "sage_int8_fp8": partial(_ours, "sage", precision="int8_fp8"),
     "flash": partial(_ours, "flash"),
+    "fp8": partial(_ours, "fp8"),
 }
 OURS_INTO_OUT: dict[str, Contender] = {
     "sage_out": partial(_ours, "sage_out"),

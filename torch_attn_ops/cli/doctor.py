@@ -5,7 +5,6 @@ import itertools
 import os
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 import typer
@@ -15,10 +14,12 @@ from ..jit import cache, nvrtc
 from ..meta.call import BACKENDS, PRECISIONS
 from . import environment, reference
 from .console import percent, reason, stdout
+from .precisions import op_for
 from .shapes import Shape
 
 SHAPE = Shape(1, 4, 2, 200, 200, 64, is_causal=True)  # grouped heads, a whole tile of keys and a part of one
-ERROR_LIMITS = {"exact": 0.001, "int8": 0.02, "int8_fp8": 0.06}  # about twice a right kernel's error on SHAPE in fp16
+# About twice a right kernel's error on SHAPE in fp16.
+ERROR_LIMITS = {"exact": 0.001, "int8": 0.02, "int8_fp8": 0.06, "fp8": 0.09}
 
 
 def doctor() -> None:
@@ -85,13 +86,14 @@ def _examine(device: torch.device) -> bool:
         stdout.print(details, soft_wrap=True)
 
     def run(backend: str, precision: str) -> str:
-        options: dict[str, Any] = {"is_causal": SHAPE.is_causal, "backend": backend, "precision": precision}
+        op, options = op_for(precision)
+        options |= {"is_causal": SHAPE.is_causal, "backend": backend}
         try:
-            explain(sage, *tensors, **options)
+            explain(op, *tensors, **options)
         except ValueError as refusal:
             reasons = str(refusal).split(f"\n  {backend} refused: ")
             return f"refused: {'; '.join(reasons[1:] or reasons)}"
-        error, limit = reference.relative_l1(sage(*tensors, **options), expected), ERROR_LIMITS[precision]
+        error, limit = reference.relative_l1(op(*tensors, **options), expected), ERROR_LIMITS[precision]
         if not error <= limit:
             raise ValueError(f"its result is wrong by {percent(error)}, and the limit is {percent(limit)}")
         return f"works, error {percent(error)}"

@@ -9,7 +9,9 @@ import typer
 from .console import refuse
 
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default the GPU, if there is one.")]
-Backend = Annotated[Literal["auto", "cuda", "triton", "torch"], typer.Option(help="The back end of sage and flash.")]
+Backend = Annotated[
+    Literal["auto", "cuda", "triton", "torch"], typer.Option(help="The back end of this library's ops.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Write a JSON report to stdout, and the tables to stderr.")]
 
 

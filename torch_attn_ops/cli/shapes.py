@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-SYNTAX = "BATCH,HEADS[/KV_HEADS],QUERIES[xKEYS],DIM[,causal]"
+SYNTAX = "BATCH,HEADS[/KV_HEADS],QUERIES[xKEYS],DIM[/VALUE_DIM][,causal]"
 _SIZE = "([1-9][0-9]{0,17})"  # fits in int64
-_PATTERN = re.compile(f"{_SIZE},{_SIZE}(?:/{_SIZE})?,{_SIZE}(?:x{_SIZE})?,{_SIZE}(,causal)?")
+_PATTERN = re.compile(f"{_SIZE},{_SIZE}(?:/{_SIZE})?,{_SIZE}(?:x{_SIZE})?,{_SIZE}(?:/{_SIZE})?(,causal)?")
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Shape:
     k_len: int
     head_dim: int
     is_causal: bool = False
+    value_dim: int | None = None  # where it is not head_dim
 
     @property
     def flops(self) -> int:
@@ -28,23 +29,24 @@ class Shape:
         if self.is_causal:
             side = min(self.q_len, self.k_len)
             scores = side * self.k_len - side * side // 2
-        return 4 * self.batch * self.heads * scores * self.head_dim
+        return 2 * self.batch * self.heads * scores * (self.head_dim + (self.value_dim or self.head_dim))
 
     def inputs(self, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
         """Seeded normal q, k and v, laid out (batch, tokens, heads, dim)."""
         generator = torch.Generator(device).manual_seed(0)
 
-        def draw(tokens: int, heads: int) -> Tensor:
-            return torch.randn(
-                self.batch, tokens, heads, self.head_dim, dtype=dtype, device=device, generator=generator
-            )
+        def draw(tokens: int, heads: int, dim: int | None = None) -> Tensor:
+            size = self.batch, tokens, heads, dim or self.head_dim
+            return torch.randn(size, dtype=dtype, device=device, generator=generator)
 
-        return draw(self.q_len, self.heads), draw(self.k_len, self.kv_heads), draw(self.k_len, self.kv_heads)
+        keys = self.k_len, self.kv_heads
+        return draw(self.q_len, self.heads), draw(*keys), draw(*keys, self.value_dim)
 
     def __str__(self) -> str:
         heads = f"{self.heads}" if self.heads == self.kv_heads else f"{self.heads}/{self.kv_heads}"
         tokens = f"{self.q_len}" if self.q_len == self.k_len else f"{self.q_len}x{self.k_len}"
-        return f"{self.batch},{heads},{tokens},{self.head_dim}{',causal' if self.is_causal else ''}"
+        dims = f"{self.head_dim}" if self.value_dim is None else f"{self.head_dim}/{self.value_dim}"
+        return f"{self.batch},{heads},{tokens},{dims}{',causal' if self.is_causal else ''}"
 
 
 SHAPES = {
@@ -67,10 +69,9 @@ def parse(text: str) -> Shape:
     match = _PATTERN.fullmatch(text)
     if match is None:
         raise ValueError(f"shape {text!r} is neither one of {', '.join(SHAPES)}, nor positive sizes as in {SYNTAX}")
-    batch, heads, kv_heads, q_len, k_len, dim, causal = match.groups()
-    shape = Shape(
-        int(batch), int(heads), int(kv_heads or heads), int(q_len), int(k_len or q_len), int(dim), bool(causal)
-    )
+    batch, heads, kv_heads, q_len, k_len, dim, value_dim, causal = match.groups()
+    sizes = int(batch), int(heads), int(kv_heads or heads), int(q_len), int(k_len or q_len), int(dim)
+    shape = Shape(*sizes, is_causal=bool(causal), value_dim=int(value_dim) if value_dim else None)
     if shape.heads % shape.kv_heads:
         raise ValueError(f"shape {text!r} has {shape.kv_heads} KV heads, which do not divide its {shape.heads} heads")
     return shape
