@@ -172,7 +172,8 @@ def _show_cases(console: Console, outcomes: dict[str, CaseComparison]) -> None:
         ran = f"{side.backend} {side.precision}" if side.backend else ""
         return [side.contender, ran, f"{side.seconds * 1e3:.3f}", percent(side.error)]
 
-    rows, faults = [], {}
+    rows = []
+    faults: dict[str, str] = {}
     for name, outcome in outcomes.items():
         speeds = ["" if speed is None else f"{speed:.2f}x" for speed in (outcome.speedup, outcome.target)]
         if "case" in outcome.results:
