@@ -1,11 +1,13 @@
 """Makes Triton's CPU interpreter compute what a GPU computes, and quickly enough for a test suite.
 
 NumPy has no bf16 or FP8, so the interpreter keeps them as raw bits, which it multiplies as integers and rounds wrongly.
-Here torch converts them. It also rounds an FMA twice, which would hide the residual that a real one leaves.
+Here torch converts them. It also rounds an FMA twice, which would hide the residual that a real one leaves,
+and runs no assembly.
 """
 
 import dataclasses
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -47,6 +49,11 @@ def _fma(builder, left, right, addend):
     return _handle(left.data.astype(np.float64) * right.data + addend.data, addend.dtype.scalar)
 
 
+def _inline_asm(builder, text, constraints, operands, *details):
+    assert text.startswith("tanh.approx.f32 "), f"the interpreter cannot run {text}"
+    return SimpleNamespace(get_result=lambda index: _handle(np.tanh(operands[0].data), tl.float32))
+
+
 def _repair_arithmetic():
     binary_op = InterpreterBuilder.binary_op
 
@@ -58,6 +65,7 @@ def _repair_arithmetic():
     InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = _convert
     InterpreterBuilder.create_dot = _dot
     InterpreterBuilder.create_fma = _fma
+    InterpreterBuilder.create_inline_asm = _inline_asm
     # Like a GPU's, this maximum passes over NaN unless it is asked to propagate it.
     InterpreterBuilder.create_maxnumf = lambda builder, left, right: builder.binary_op(left, right, np.fmax)
     InterpreterBuilder.create_minnumf = lambda builder, left, right: builder.binary_op(left, right, np.fmin)

@@ -10,8 +10,9 @@ import pytest
 import torch
 
 from torch_attn_ops import flash
-from torch_attn_ops.backends.triton import refusals
+from torch_attn_ops.backends.triton import refusals, staging_refusals
 from torch_attn_ops.meta.device import Capabilities
+from torch_attn_ops.meta.staging import Staging
 
 from .cases import dense_call, random_qkv
 
@@ -31,11 +32,10 @@ def card(arch):
         ({"precision": "int8_fp8"}, 86, ["int8_fp8 needs sm89 or newer, and the GPU is sm86"]),
         ({}, 75, ["the GPU is sm75, older than sm80"]),
         ({}, None, ["the device, Some Card, is not an NVIDIA GPU"]),
-        ({"dtype": torch.float32}, 90, ["the dtype is torch.float32, not torch.float16 or torch.bfloat16"]),
-        ({"head_dim": 96, "value_dim": 96}, 90, ["the head size is 96, not 64 or 128"]),
-        ({"value_dim": 128}, 90, ["v's head size, 128, differs from q's, 64"]),
+        ({"precision": "fp8"}, 80, ["fp8 needs sm89 or newer, and the GPU is sm80"]),
+        ({"dtype": torch.float32, "head_dim": 1, "value_dim": 576, "options": frozenset({"sinks"})}, 80, []),
+        ({"dtype": torch.float64}, 90, ["torch.float64 is not supported"]),
         ({"q_len": 2**30 + 1}, 90, ["a length of 1073741825 is over the limit of 1073741824"]),
-        ({"options": frozenset({"softcap", "sinks"})}, 90, ["sinks is not supported", "softcap is not supported"]),
     ],
 )
 def test_reasons(changes, arch, reasons):
@@ -43,9 +43,23 @@ def test_reasons(changes, arch, reasons):
     assert refusals(dataclasses.replace(call, **changes), card(arch)) == reasons
 
 
+@pytest.mark.parametrize(
+    ("role", "dtype", "arch", "reasons"),
+    [
+        ("k", torch.float32, 80, []),
+        ("v", torch.float16, 89, []),
+        ("v", torch.float16, 86, ["FP8 values need sm89 or newer, and the GPU is sm86"]),
+        ("q", torch.float64, 90, ["torch.float64 is not supported"]),
+    ],
+)
+def test_staging_reasons(role, dtype, arch, reasons):
+    staging = Staging(role, torch.device("cuda", 0), dtype, 1, 1, 4, 6, None, 2, False, "auto")
+    assert staging_refusals(staging, card(arch)) == reasons
+
+
 def test_a_refused_call_raises_when_the_back_end_is_named(device):
-    with pytest.raises(ValueError, match="triton refused: softcap is not supported"):
-        flash(*random_qkv(device, 4, 4), softcap=5.0, backend="triton")
+    with pytest.raises(ValueError, match="triton refused: torch.float64 is not supported"):
+        flash(*random_qkv(device, 4, 4, dtype=torch.float64), backend="triton")
 
 
 def test_cpu_tensors_need_the_interpreter(monkeypatch):

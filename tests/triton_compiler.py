@@ -1,5 +1,10 @@
-"""Compiles the kernels that a call would launch, for any card, with no GPU. Triton's interpreter must be off."""
+"""Compiles the kernels that a call would launch, for any card, with no GPU. Triton's interpreter must be off.
 
+python -m tests.triton_compiler '[[90, "int8", 128, "bfloat16", "window key_mask"]]'
+"""
+
+import contextlib
+import functools
 import json
 import re
 import subprocess
@@ -12,11 +17,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from torch_attn_ops.backends import triton as backend
-from torch_attn_ops.meta.call import Tensors
+import torch_attn_ops
 from torch_attn_ops.meta.device import Capabilities
 
-from .cases import dense_call
+BATCH, HEADS = 2, 4
 
 
 class AbsentCard:
@@ -28,19 +32,87 @@ class AbsentCard:
         self.get_current_stream = lambda device: 0
 
 
-def compile_call(arch, precision, dim, dtype=torch.bfloat16, q_len=300, k_len=300, with_lse=True):
-    """The compiled kernels, in the order of their launches."""
+@functools.cache
+def capabilities(arch):
+    return Capabilities(torch.device("cpu"), "", arch)
+
+
+@contextlib.contextmanager
+def compiling_for(arch):
+    """Gives a list of the kernels that the ops would have launched on that card."""
     triton.runtime.driver.set_active(AbsentCard(arch))
-    q, k = (torch.empty(2, 4, length, dim, dtype=dtype) for length in (q_len, k_len))
     kernels, run = [], triton.JITFunction.run
 
     def compile_only(kernel, *args, warmup, **kwargs):
         kernels.append(run(kernel, *args, warmup=True, **kwargs))
 
-    with mock.patch.object(triton.JITFunction, "run", compile_only):
-        lse = torch.empty(q.shape[:3]) if with_lse else None
-        backend.forward(dense_call(q, k, precision), Capabilities(q.device, "", arch), Tensors(q, k, k), q, lse)
+    with (
+        mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch("torch_attn_ops.dispatch.choice.probe", return_value=capabilities(arch)),
+        mock.patch("torch_attn_ops.backends.triton.device_fault", return_value=None),
+    ):
+        yield kernels
+
+
+def options_named(names, q_len, k_len):
+    lengths, edges = torch.ones(BATCH, dtype=torch.int32), torch.arange(BATCH + 1, dtype=torch.int32)
+    choices = {
+        "packed": {"cu_seqlens_q": edges, "cu_seqlens_k": edges},
+        "seqused": {"seqused_q": lengths, "seqused_k": lengths},
+        "window": {"window_size": (0, 5)},
+        "softcap": {"softcap": 30.0},
+        "alibi": {"alibi_slopes": torch.ones(HEADS)},
+        "sinks": {"sinks": torch.ones(HEADS)},
+        "dropout": {"dropout_p": 0.1},
+        "negative": {"scale": -0.1},
+        "descales": {f"{name}_descale": torch.ones(BATCH, HEADS) for name in "qkv"},
+        "key_mask": {"attn_mask": torch.ones(BATCH, 1, 1, k_len, dtype=torch.bool)},
+        "key_bias": {"attn_mask": torch.ones(BATCH, 1, 1, k_len)},
+        "mask": {"attn_mask": torch.ones(q_len, -(-k_len // 16) * 16, dtype=torch.bool)[:, :k_len]},
+        "bias": {"attn_mask": torch.ones(k_len, -(-q_len // 16) * 16).T[:q_len]},
+    }
+    return {key: value for name in names for key, value in choices[name].items()}
+
+
+def compile_call(arch, precision, dims, dtype, features="", q_len=300, k_len=300):
+    """The compiled kernels, in the order of their launches.
+
+    `dims` is D or [D, Dv]. `features` holds names from `options_named`, and "staged", "halves" or "interleaved" to
+    stage the inputs: as they are, or with a norm and that kind of rotary.
+    """
+    dim, value_dim = (dims, dims) if isinstance(dims, int) else dims
+    shapes = (q_len, dim), (k_len, dim), (k_len, value_dim)
+    q, k, v = (torch.empty(BATCH, HEADS, *shape, dtype=getattr(torch, dtype)) for shape in shapes)
+    names = set(features.split())
+    staging = names & {"staged", "halves", "interleaved"}
+    options = options_named(names - staging, q_len, k_len) | {"backend": "triton"}
+    if "packed" in names:
+        q, k, v = (x.view(-1, HEADS, x.shape[3]) for x in (q, k, v))
+    with compiling_for(arch) as kernels:
+        if staging:
+            forms = stage(q, k, v if precision == "int8_fp8" else None, *staging, options.get("seqused_k"))
+            torch_attn_ops.sage_staged(*forms, *([v] if precision == "int8" else []), **options)
+        elif precision == "fp8":
+            torch_attn_ops.fp8_with_lse(q, k, v, **options)
+        else:
+            torch_attn_ops.sage_with_lse(q, k, v, precision=precision, **options)
     return kernels
+
+
+def stage(q, k, v, kind, used):
+    def fused(x):
+        if kind == "staged":
+            return {}
+        angles = torch.ones(x.shape[2], x.shape[3] // 2)
+        norm = {"norm_eps": 1e-6, "norm_weight": torch.ones(x.shape[3])}
+        return norm | {"cos": angles, "sin": angles, "interleaved": kind == "interleaved"}
+
+    mean = torch.ones(BATCH, HEADS, k.shape[3]) if kind == "interleaved" else None
+    forms = [
+        torch_attn_ops.quantize_q(q, backend="triton", **fused(q)),
+        torch_attn_ops.quantize_k(k, backend="triton", mean=mean, seqused_k=used, **fused(k)),
+    ]
+    return forms if v is None else [*forms, torch_attn_ops.quantize_v(v, backend="triton", seqused_k=used)]
 
 
 def dump(kernel, flag):
@@ -56,9 +128,10 @@ def is_serialized(kernel):
     return 0 < sass.count("GMMA") <= sass.count("WARPGROUP.DEPBAR")
 
 
-def report(arch, precision, dim, dtype):
-    kernels = compile_call(arch, precision, dim, getattr(torch, dtype))
-    others = [compile_call(arch, precision, dim, getattr(torch, dtype), *lengths) for lengths in ((1, 1), (16, 8192))]
+def report(*variant):
+    kernels = compile_call(*variant)
+    lengths = [(1, 1), (16, 8192)] if len(variant) == 4 else []
+    others = [compile_call(*variant, "", *pair) for pair in lengths]
     return {
         "shared": max(kernel.metadata.shared for kernel in kernels),
         "serialized": is_serialized(kernels[-1]),

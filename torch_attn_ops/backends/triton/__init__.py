@@ -1,21 +1,40 @@
 """The Triton back end. Triton itself is imported only once a call could run on it."""
 
+import torch
 from torch import Tensor
 
 from ...meta.call import Call, Tensors
 from ...meta.device import Capabilities
-from ..limits import fp8_refusals, kernel_refusals
+from ...meta.staging import Form, Sources, Staging
+from ..limits import fp8_refusals, length_refusals
 from .availability import device_fault
 
 
 def refusals(call: Call, device: Capabilities) -> list[str]:
-    reasons = kernel_refusals(call) + fp8_refusals(call, device)
-    if (fault := device_fault(device)) is not None:
-        reasons.append(fault)
-    return reasons
+    return length_refusals(call.q_len, call.k_len) + fp8_refusals(call, device) + _shared_refusals(call.dtype, device)
 
 
 def forward(call: Call, device: Capabilities, tensors: Tensors, out: Tensor, lse: Tensor | None) -> None:
-    from .attention import attend
+    from .forward_launch import attend
 
     attend(call, device, tensors, out, lse)
+
+
+def staging_refusals(staging: Staging, device: Capabilities) -> list[str]:
+    reasons = length_refusals(staging.tokens) + _shared_refusals(staging.dtype, device)
+    if staging.role == "v" and device.arch is not None and not device.fp8:
+        reasons.append(f"FP8 values need sm89 or newer, and the GPU is sm{device.arch}")
+    return reasons
+
+
+def stage(staging: Staging, device: Capabilities, sources: Sources, form: Form) -> None:
+    from .quantize import write_form
+
+    write_form(staging, device, sources, form)
+
+
+def _shared_refusals(dtype: torch.dtype, device: Capabilities) -> list[str]:
+    reasons = ["torch.float64 is not supported"] if dtype == torch.float64 else []
+    if (fault := device_fault(device)) is not None:
+        reasons.append(fault)
+    return reasons

@@ -1,107 +1,24 @@
-"""The forward loop, for every precision. One program takes one tile of one head's queries past all of its keys."""
+"""The forward kernel, for every precision and option. One program takes one tile of queries past the keys it sees."""
 
-from typing import Any, NamedTuple
-
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from ...meta.call import Call, Tensors
-from ...meta.device import Capabilities
-from .bounds import Bounds, hide, key_range
-from .formats import KEY_BLOCK, hadamard, in_key_order, int8_scale, key_slots, nan_unless_finite, round_to_int8
-from .launch import launch
-from .memory import Head, Stream, Strided, load_tile, store_tile, streamed, strided
-from .quantize import quantize
-from .softmax import INT8_UNIT, Exponents, exponents, log_sum, weigh
-from .tiles import forward_tiles
+from .bounds import bounds_of, key_tiles
+from .config import Config, Scales
+from .dropout import Dropout
+from .formats import ENTRY, KEY_BLOCK, nan_unless_finite, rotate_vector
+from .masks import Mask, list_of, listed_before, listed_tile
+from .memory import Head, Stream, Strided, load_channels, load_tile, store_tile
+from .queries import Parts, quantize_rows
+from .sequences import Lengths, find_sequence, nearest, span_of
+from .softmax import exponents, log_sum
+from .step import SUM_COLUMNS, Inputs, Place, Queries, Sums, no_sums, step, with_sign
+from .terms import Terms, join_sink, slope_of
 
-# FP8 weights are summed by the tensor cores, against this many columns of ones: the sum is then that of the rounded
-# weights, which cancels their bias, and they need not be converted back.
-SUM_COLUMNS = tl.constexpr(16)
-
-
-class Config(NamedTuple):
-    QUERIES: tl.constexpr
-    KEYS: tl.constexpr
-    DIM: tl.constexpr
-    INT8: tl.constexpr  # Q·K
-    FP8: tl.constexpr  # P·V
-    POSITIVE_SCALE: tl.constexpr
-    OUT_MAX: tl.constexpr
+SIZES = ("batch", "heads", "kv_heads", "q_len", "k_len", "slots", "blocks", "left", "right", "bottom_right")
 
 
-class Scales(NamedTuple):
-    """The quantized forms without their data; None where the precision has no such form."""
-
-    key_scale: Any = None
-    key_mean: Any = None
-    value_scale: Any = None
-    value_center: Any = None
-
-
-class Queries(NamedTuple):
-    """What stays the same from one key tile to the next."""
-
-    tile: tl.tensor
-    units: Exponents
-    first_row: tl.tensor
-    kv_head: Head
-    flat_kv_head: tl.tensor  # batch * kv_heads + head, in 64 bits
-    bounds: Bounds
-    ones: tl.tensor
-
-
-class Sums(NamedTuple):
-    """Each row's running maximum, sum of weights, and weighted sum of values."""
-
-    top: tl.tensor
-    total: tl.tensor
-    weighted: tl.tensor
-
-
-def attend(call: Call, device: Capabilities, tensors: Tensors, out: Tensor, lse: Tensor | None) -> None:
-    tiles, dim = forward_tiles(call, device), call.head_dim
-    keys, values = (None, None) if call.precision == "exact" else quantize(call, device, tensors.k, tensors.v)
-    k = streamed(call.heads_first(tensors.k) if keys is None else keys.data, device, tiles.keys, dim)
-    if values is None:
-        v = streamed(call.heads_first(tensors.v), device, tiles.keys, dim)
-    else:
-        v = streamed(values.data.flatten(2, 3), device, dim, tiles.keys)
-    scale, out_max = float(call.softmax_scale), torch.finfo(call.dtype).max
-    config = tiles.queries, tiles.keys, dim, keys is not None, values is not None, scale > 0, out_max
-    launch(
-        attention_forward,
-        device,
-        call.batch * call.heads * -(-call.q_len // tiles.queries),
-        strided(call.heads_first(tensors.q)),
-        k,
-        v,
-        Scales(*(keys[1:] if keys else ()), *(values[1:] if values else ())),
-        strided(call.heads_first(out)),
-        lse,
-        call.heads,
-        call.kv_heads,
-        call.q_len,
-        call.k_len,
-        call.diagonal if call.is_causal else call.k_len - 1,
-        scale,
-        _weight_shift(call),
-        Config(*map(tl.constexpr, config)),
-        num_warps=tiles.warps,
-        num_stages=tiles.stages,
-    )
-
-
-def _weight_shift(call: Call) -> float:
-    """The log2 of a row's largest weight."""
-    if call.precision == "int8_fp8" or call.dtype == torch.float16:
-        return 8.0  # keeps small weights from underflowing
-    return -1.0 - call.k_len.bit_length()  # the weights sum to under 1, so the largest bf16 values cannot overflow
-
-
-@triton.jit(do_not_specialize=("heads", "kv_heads", "q_len", "k_len", "reach"))
+@triton.jit(do_not_specialize=SIZES)
 def attention_forward(
     q: Strided,
     k: "Stream",
@@ -109,111 +26,199 @@ def attention_forward(
     scales: Scales,
     out: Strided,
     lse: "tl.tensor | None",
+    q_lengths: Lengths,
+    k_lengths: Lengths,
+    terms: Terms,
+    mask: "Mask | None",
+    dropout: "Dropout | None",
+    batch: tl.tensor,
     heads: tl.tensor,
     kv_heads: tl.tensor,
     q_len: tl.tensor,
     k_len: tl.tensor,
-    reach: tl.tensor,
+    slots: tl.tensor,
+    blocks: tl.tensor,
+    left: "tl.tensor | None",
+    right: tl.tensor,
+    bottom_right: tl.tensor,
     scale: tl.tensor,
     shift: tl.tensor,
     config: Config,
 ) -> None:
-    q_tiles = tl.cdiv(q_len, config.QUERIES)
-    flat_head = tl.program_id(0) // q_tiles
-    first_row = (q_tiles - 1 - tl.program_id(0) % q_tiles) * config.QUERIES  # under a causal mask, the longest first
-    head = Head(flat_head // heads, flat_head % heads)
-    kv_head = Head(head.batch, head.index // (heads // kv_heads))
-    flat_kv_head = head.batch.to(tl.int64) * kv_heads + kv_head.index
-    channels = flat_kv_head * config.DIM + tl.arange(0, config.DIM)[None, :]
-    bounds = Bounds(q_len, k_len, reach)
-
-    tile = load_tile(q, head, first_row, q_len, config.QUERIES, config.DIM)
-    removed = tl.zeros((config.QUERIES,), tl.float32)  # what taking out K's mean took from each of a row's scores
-    if config.INT8 and lse is not None:
-        removed = tl.sum(tile.to(tl.float32) * tl.load(scales.key_mean + channels), 1) * scale
-    tile, row_scale = _prepare_queries(tile, scale, config)
-    UNIT: tl.constexpr = INT8_UNIT if config.INT8 else 1.0
-    units = exponents(row_scale * tl.abs(scale) * UNIT + nan_unless_finite(row_scale), shift)
-    # Triton would write a constant to shared memory again in every step, so these ones are in disguise.
-    ones = (tl.arange(0, config.KEYS * SUM_COLUMNS) + k_len > 0).to(tl.float32).reshape(SUM_COLUMNS, config.KEYS)
-    ones = ones.to(tl.float8e4nv if config.FP8 else tl.float32).T
-    queries = Queries(tile, units, first_row, kv_head, flat_kv_head, bounds, ones)
-
-    sums = Sums(
-        tl.full((config.QUERIES,), -float("inf"), tl.float32),
-        tl.zeros((config.QUERIES, SUM_COLUMNS if config.FP8 else 1), tl.float32),
-        tl.zeros((config.QUERIES, config.DIM), tl.float32),
+    """A head has `slots` query tiles, and its keys have `blocks` in a quantized form."""
+    program = tl.program_id(0) // config.SLICES
+    flat_head, slot = program // slots, slots - 1 - program % slots  # under a causal mask, the longest first
+    if q_lengths.edges is None:
+        sequence = flat_head // heads
+    else:
+        sequence = find_sequence(q_lengths.edges, slot - 1, config.QUERIES, batch, q_len)
+    q_span, k_span = span_of(q_lengths, sequence, batch, q_len), span_of(k_lengths, sequence, batch, k_len)
+    first_block = 0
+    if q_lengths.edges is not None:
+        slot -= 1 + q_span.start // config.QUERIES + sequence
+        if slot >= tl.cdiv(q_span.room, config.QUERIES):
+            return
+        sequence = nearest(sequence, batch)
+        first_block = k_span.start // KEY_BLOCK + sequence
+    head = flat_head % heads
+    kv_head = head // (heads // kv_heads)
+    SLICE: tl.constexpr = config.v.PARTS * config.v.WIDTH
+    place = Place(
+        sequence,
+        Head(q_span.batch, head, q_span.start),
+        Head(k_span.batch, kv_head, first_block * KEY_BLOCK if config.QUANTIZED else k_span.start),
+        Head(k_span.batch, kv_head, first_block * config.VALUE_WIDTH if config.FP8_VALUES else k_span.start),
+        slot * config.QUERIES,
+        tl.minimum(tl.program_id(0) % config.SLICES * SLICE, config.VALUE_WIDTH - SLICE),  # slices may overlap
+        flat_head.to(tl.int64) * q_len + q_span.start + slot * config.QUERIES,
+        sequence.to(tl.int64) * kv_heads + kv_head,
+        (k_span.batch.to(tl.int64) * kv_heads + kv_head) * blocks + first_block,
+        bounds_of(q_span.length, k_span.length, left, right, bottom_right),
     )
-    # From the last tile to the first: after an attention sink at the start, FP8 would lose the small weights.
-    whole, visited = key_range(bounds, first_row, config.QUERIES, config.KEYS)
-    for step in tl.range(visited - whole, num_stages=1):
-        sums = _step(sums, queries, k, v, scales, (visited - 1 - step) * config.KEYS, config, MASKED=True)
-    if whole > 0:  # leaves no path past the loop to its final wait, for which ptxas would serialize the products
-        for step in range(whole):
-            sums = _step(sums, queries, k, v, scales, (whole - 1 - step) * config.KEYS, config, MASKED=False)
-
-    total = tl.sum(sums.total, 1) * (1 / sums.total.shape[1])
-    result = sums.weighted * (1 / total)[:, None]
-    if config.FP8:
-        result = tl.fma(result, tl.load(scales.value_scale + channels), tl.load(scales.value_center + channels))
-    # Rounding can carry an average of finite values past the largest that the dtype holds.
-    rounded_over = (tl.abs(result) > config.OUT_MAX) & (tl.abs(sums.weighted) < float("inf"))
-    result = tl.where(rounded_over, tl.where(result > 0, config.OUT_MAX, -config.OUT_MAX), result)
-    store_tile(out, head, first_row, q_len, tl.where((total == 0)[:, None], 0.0, result))
-    if lse is not None:
-        rows = first_row + tl.arange(0, config.QUERIES)
-        top_score = sums.top * row_scale * tl.abs(scale) * UNIT + removed
-        logs = tl.where(total == 0, -float("inf"), log_sum(top_score, total, units))
-        tl.store(lse + flat_head.to(tl.int64) * q_len + rows, logs, rows < q_len)
+    inputs = Inputs(q, k, v, scales, terms, mask, dropout)
+    NEEDS_MEAN: tl.constexpr = lse is not None or terms.softcap is not None or terms.sinks is not None
+    queries = _prepare(inputs, place, scale, shift, config, NEEDS_MEAN)
+    _finish(_visit_keys(inputs, place, queries, config), inputs, place, queries, out, lse, q_span.room, shift, config)
 
 
 @triton.jit
-def _prepare_queries(tile: tl.tensor, scale: tl.tensor, config: Config) -> tuple[tl.tensor, tl.tensor]:
-    """The left operand of Q·K, and each row's scale."""
-    if not config.POSITIVE_SCALE:  # the operand takes the sign, so that a row's top score is its top product
-        tile = (tile.to(tl.float32) * tl.where(scale < 0, -1.0, 0.0)).to(tile.dtype)
-    if config.INT8:
-        # The two permutations cancel, and leave each channel in the thread that feeds it back to the tensor cores.
-        rotated = tl.dot(tile, hadamard(key_slots(config.DIM)).to(tile.dtype))
-        row_scale, multiplier = int8_scale(tl.max(tl.abs(rotated), 1), config.DIM)
-        operand = in_key_order(round_to_int8(rotated, multiplier[:, None]))
+def _prepare(
+    inputs: Inputs, place: Place, scale: tl.tensor, shift: tl.tensor, config: Config, NEEDS_MEAN: tl.constexpr
+) -> Queries:
+    scales, q_len = inputs.scales, place.bounds.q_len
+    WIDTH: tl.constexpr = config.qk.WIDTH
+    STAGED: tl.constexpr = scales.query_scale is not None
+    SIZE: tl.constexpr = config.qk.PARTS * WIDTH if STAGED else config.qk.SIZE
+    if scales.q_descale is not None:
+        scale *= tl.load(scales.q_descale + place.channel_row)
+    if scales.k_descale is not None:
+        scale *= tl.load(scales.k_descale + place.channel_row)
+    parts = ()
+    for part in tl.static_range(config.qk.PARTS if config.HOLDS_QUERIES else 0):
+        parts += (load_tile(inputs.q, place.head, place.first_row, q_len, config.QUERIES, part * WIDTH, WIDTH, SIZE),)
+
+    row_scale = tl.full((config.QUERIES,), 1.0, tl.float32)
+    if STAGED:
+        rows = tl.arange(0, config.QUERIES)
+        row_scale = tl.load(scales.query_scale + place.flat_row + rows, place.first_row + rows < q_len, other=0.0)
+    removed = tl.zeros((config.QUERIES,), tl.float32)
+    if config.QUANTIZED and NEEDS_MEAN:
+        removed = _times_mean(parts, row_scale, scales, place, config) * scale
+    if not config.POSITIVE_SCALE:
+        parts = [with_sign(tile, scale) for tile in parts]
+    if config.QUANTIZED and not STAGED:
+        parts, row_scale = quantize_rows(parts, tl.float8e4nv if config.FP8_CODES else tl.int8)
+
+    gain = row_scale * tl.abs(scale) + nan_unless_finite(row_scale)
+    if config.TRUE_SCORES:
+        top_unit = tl.full((config.QUERIES,), 1.0, tl.float32)
     else:
-        operand = tile
-        row_scale = tl.full((config.QUERIES,), 1.0, tl.float32)
-    return operand, row_scale
+        top_unit = gain * (config.products.UNIT if config.QUANTIZED else 1.0)
+    slope = 0.0
+    if inputs.terms.slopes is not None:
+        slope = slope_of(inputs.terms, place.sequence, place.head.index)
+    # Triton would write a constant to shared memory again in every step, so these ones are in disguise.
+    ones = (tl.arange(0, config.KEYS * SUM_COLUMNS) + q_len >= 0).to(tl.float32).reshape(SUM_COLUMNS, config.KEYS)
+    ones = ones.to(tl.float8e4nv if config.FP8_VALUES else tl.float32).T
+    # An exponent near the shift has fewer bits than fp32 weights need, so those are shifted by a product.
+    units = exponents(top_unit, 0.0 if config.FP32 else shift)
+    return Queries(parts, scale, row_scale, gain, removed, slope, units, tl.exp2(shift), ones)
 
 
 @triton.jit
-def _step(
-    sums: Sums,
-    queries: Queries,
-    k: "Stream",
-    v: "Stream",
-    scales: Scales,
-    first_key: tl.tensor,
-    config: Config,
-    MASKED: tl.constexpr,
+def _times_mean(parts: "Parts", row_scale: tl.tensor, scales: Scales, place: Place, config: Config) -> tl.tensor:
+    """Each query's product with K's mean."""
+    product = tl.zeros((config.QUERIES,), tl.float32)
+    for part in tl.static_range(config.qk.PARTS):
+        mean = load_channels(scales.key_mean, place.channel_row, part * config.qk.WIDTH, config.qk)
+        tile = parts[part].to(tl.float32)
+        if scales.query_scale is not None:
+            tile, mean = tile * row_scale[:, None], rotate_vector(mean) * (1 / (ENTRY * config.qk.WIDTH**0.5))
+        product += tl.sum(tile * mean[None, :], 1)
+    return product
+
+
+@triton.jit
+def _visit_keys(inputs: Inputs, place: Place, queries: Queries, config: Config) -> Sums:
+    """From the last tile to the first: after an attention sink at the start, FP8 would lose the small weights."""
+    sums = no_sums(config)
+    tiles = key_tiles(place.bounds, place.first_row, config.QUERIES, config.KEYS, config.LEFT)
+    sums = _visit_edge(sums, inputs, place, queries, tiles.end_whole, tiles.end, config)
+    # Each test leaves no path past its loop to the loop's final wait, for which ptxas would serialize the products.
+    if inputs.mask is None:
+        if tiles.end_whole > tiles.first_whole:
+            for index in range(tiles.end_whole - tiles.first_whole):
+                sums = step(sums, inputs, place, queries, tiles.end_whole - 1 - index, None, config, EDGE=False)
+    else:
+        listing = list_of(inputs.mask, place.head, place.first_row // config.QUERIES)
+        first, end = listed_before(listing, tiles.first_whole), listed_before(listing, tiles.end_whole)
+        if end > first:
+            entry = listed_tile(listing, end - 1)
+            for index in range(end - first):
+                # Loaded a step early, an entry does not use up one of the stages by which K and V run ahead.
+                following = listed_tile(listing, end - 2 - index)
+                sums = step(sums, inputs, place, queries, entry >> 1, (entry & 1) != 0, config, EDGE=False)
+                entry = following
+    if config.LEFT:
+        sums = _visit_edge(sums, inputs, place, queries, tiles.first, tiles.first_whole, config)
+    return sums
+
+
+@triton.jit
+def _visit_edge(
+    sums: Sums, inputs: Inputs, place: Place, queries: Queries, first: tl.tensor, end: tl.tensor, config: Config
 ) -> Sums:
-    k_len = queries.bounds.k_len
-    block = first_key // KEY_BLOCK
-    key_scale = None
-    if config.INT8:
-        key_scale = tl.load(scales.key_scale + queries.flat_kv_head * tl.cdiv(k_len, KEY_BLOCK) + block)
-    keys = load_tile(k, queries.kv_head, first_key, k_len if MASKED else None, config.KEYS, config.DIM)
-    products = tl.dot(queries.tile, keys.T)
-    if MASKED:
-        products = hide(products, queries.bounds, queries.first_row, first_key)
-    weights, decay, top = weigh(products, key_scale, sums.top, queries.units)
+    for index in tl.range(end - first, num_stages=1):
+        sums = step(sums, inputs, place, queries, end - 1 - index, None, config, EDGE=True)
+    return sums
 
-    decay = decay[:, None]
-    if config.FP8:
-        values = load_tile(v, queries.kv_head, block * config.DIM, None, config.DIM, config.KEYS, first_key % KEY_BLOCK)
-        rounded = in_key_order(weights.to(tl.float8e4nv))
-        # The tensor cores' FP8 accumulator truncates, so it starts from zero in every tile.
-        total = tl.fma(sums.total, decay, tl.dot(rounded, queries.ones))
-        weighted = tl.fma(sums.weighted, decay, tl.dot(rounded, values.T))
-    else:
-        values = load_tile(v, queries.kv_head, first_key, k_len if MASKED else None, config.KEYS, config.DIM)
-        total = tl.fma(sums.total, decay, tl.sum(weights, 1, keep_dims=True))
-        weighted = tl.dot(weights.to(values.dtype), values, sums.weighted * decay)
-    return Sums(top, total, weighted)
+
+@triton.jit
+def _finish(
+    sums: Sums,
+    inputs: Inputs,
+    place: Place,
+    queries: Queries,
+    out: Strided,
+    lse: "tl.tensor | None",
+    room: tl.tensor,
+    shift: tl.tensor,
+    config: Config,
+) -> None:
+    """Writes the tile's rows up to `room`, the unused ones too."""
+    scales, rows = inputs.scales, tl.arange(0, config.QUERIES)
+    total = tl.sum(sums.total, 1) * (1 / sums.total.shape[1])
+    empty = (total == 0) | (place.first_row + rows >= place.bounds.q_len)
+    top_score = sums.top
+    if not config.TRUE_SCORES:
+        top_score = top_score * queries.row_scale * tl.abs(queries.scale)
+        top_score *= config.products.UNIT if config.QUANTIZED else 1.0
+    if inputs.terms.softcap is None:
+        top_score += queries.removed
+    unshifted = total / queries.weight_gain if config.FP32 else total
+    logs = tl.where(empty, -float("inf"), log_sum(top_score, unshifted, queries.units))
+    if inputs.terms.sinks is not None:
+        logs, share = join_sink(logs, tl.load(inputs.terms.sinks + place.head.index))
+
+    for part in tl.static_range(config.v.PARTS):
+        column = place.first_channel + part * config.v.WIDTH
+        result = sums.weighted[part] * (1 / total)[:, None]
+        if scales.value_scale is not None:
+            center = load_channels(scales.value_center, place.channel_row, column, config.v)[None, :]
+            if inputs.dropout is not None:
+                center *= (tl.sum(sums.kept, 1) * (1 / SUM_COLUMNS) / total)[:, None]
+            result = tl.fma(
+                result, load_channels(scales.value_scale, place.channel_row, column, config.v)[None, :], center
+            )
+        # Rounding can carry an average of finite values past the largest that the dtype holds.
+        rounded_over = (tl.abs(result) > config.OUT_MAX) & (tl.abs(sums.weighted[part]) < float("inf"))
+        result = tl.where(rounded_over, tl.where(result > 0, config.OUT_MAX, -config.OUT_MAX), result)
+        if scales.v_descale is not None:
+            result *= tl.load(scales.v_descale + place.channel_row)
+        if inputs.terms.sinks is not None:
+            result *= share[:, None]
+        if inputs.dropout is not None:
+            result *= inputs.dropout.gain
+        store_tile(out, place.head, place.first_row, room, column, config.v.SIZE, tl.where(empty[:, None], 0.0, result))
+    if lse is not None:
+        tl.store(lse + place.flat_row + rows, logs, place.first_row + rows < room)

@@ -24,7 +24,7 @@ def device_fault(device: Capabilities) -> str | None:
 @functools.cache
 def _start_fault(on_cpu: bool) -> str | None:
     try:
-        importlib.import_module(".attention", __package__)
+        importlib.import_module(".forward_launch", __package__)
         return importlib.import_module(".selfcheck", __package__).fault(on_cpu)  # type: ignore[no-any-return]
     except Exception as error:  # a broken install raises anything: a missing library, no C compiler, a failed build
         return f"Triton does not work: {type(error).__name__}: {error}"

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from ...meta import quantized
+from .products import bf16_terms
 
 KEY_BLOCK = tl.constexpr(quantized.KEY_BLOCK)
 INT8_MAX = tl.constexpr(quantized.INT8_MAX)
@@ -27,17 +28,39 @@ def hadamard(columns: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def int8_scale(largest: tl.tensor, DIM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """From the largest magnitude in products with `hadamard`: their scale, and what to multiply them by to round."""
-    GAIN: tl.constexpr = ENTRY * DIM**0.5
-    largest = tl.maximum(largest, SMALLEST_RANGE * GAIN, propagate_nan=tl.PropagateNan.ALL)
-    return largest * (1 / (GAIN * INT8_MAX)), INT8_MAX.value / largest
+def rotate(tile: tl.tensor, matrix: tl.tensor) -> tl.tensor:
+    """tile @ matrix, for a `hadamard` matrix, with no rounding of the tile."""
+    if tile.dtype == tl.float32:
+        high, middle, low = bf16_terms(tile)
+        narrow = matrix.to(tl.bfloat16)
+        rotated = tl.dot(high, narrow, tl.dot(middle, narrow, tl.dot(low, narrow)))
+    else:
+        rotated = tl.dot(tile, matrix.to(tile.dtype))
+    return rotated
 
 
 @triton.jit
-def round_to_int8(tile: tl.tensor, multiplier: tl.tensor) -> tl.tensor:
-    # Floats near 1.5 * 2**23 are 1 apart, so the sum rounds to nearest and leaves the integer in its low bits.
-    return tl.fma(tile, multiplier, 1.5 * 2**23).to(tl.int32, bitcast=True).to(tl.int8)
+def rotate_vector(vector: tl.tensor) -> tl.tensor:
+    return tl.sum(vector[:, None] * hadamard(tl.arange(0, vector.shape[0])), 0)
+
+
+@triton.jit
+def code_scale(largest: tl.tensor, WIDTH: tl.constexpr, CODES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """From the largest magnitude in products with `hadamard`: their scale, and what to multiply them by to round."""
+    GAIN: tl.constexpr = ENTRY * WIDTH**0.5
+    CODE_MAX: tl.constexpr = INT8_MAX if CODES == tl.int8 else FP8_MAX
+    largest = tl.maximum(largest, SMALLEST_RANGE * GAIN, propagate_nan=tl.PropagateNan.ALL)
+    return largest * (1 / (GAIN * CODE_MAX)), tl.full((), CODE_MAX, tl.float32) / largest
+
+
+@triton.jit
+def to_codes(tile: tl.tensor, multiplier: tl.tensor, CODES: tl.constexpr) -> tl.tensor:
+    if CODES == tl.int8:
+        # Floats near 1.5 * 2**23 are 1 apart, so the sum rounds to nearest and leaves the integer in its low bits.
+        codes = tl.fma(tile, multiplier, 1.5 * 2**23).to(tl.int32, bitcast=True).to(tl.int8)
+    else:
+        codes = (tile * multiplier).to(CODES)
+    return codes
 
 
 @triton.jit

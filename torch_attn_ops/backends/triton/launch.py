@@ -1,4 +1,9 @@
-"""What every launch has in common."""
+"""What every launch has in common.
+
+Kernels take their arguments in named tuples, with three cautions for Triton 3.6. A field cannot be called `values`.
+A tuple that holds None cannot be compared with None. And a stride of 1, which becomes a constant, is lost from a
+nested tuple if a plain field follows that tuple.
+"""
 
 from typing import Any
 

@@ -1,166 +1,87 @@
-"""K and V into their quantized forms, in two passes.
+"""Launches the passes that write the quantized forms: of K and V for one call, or of one tensor that is staged."""
 
-A head's keys are cut into chunks. The first pass writes each chunk's statistics. In the second, every program reduces
-all of its head's, in one fixed order, and then converts its own chunk.
-"""
-
-from typing import NamedTuple
+from typing import Any
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from ...meta.call import Call
 from ...meta.device import Capabilities
-from ...meta.quantized import QuantizedKeys, QuantizedValues, empty_keys, empty_values, key_blocks
-from .formats import (
-    FP8_MAX,
+from ...meta.quantized import (
     KEY_BLOCK,
-    SMALLEST_RANGE,
-    hadamard,
-    in_key_order,
-    int8_scale,
-    nan_unless_finite,
-    round_to_int8,
+    Extent,
+    QuantizedKeys,
+    QuantizedQueries,
+    QuantizedValues,
+    empty_keys,
+    empty_values,
+    key_blocks,
+    stored_width,
 )
+from ...meta.staging import Form, Sources, Staging
+from .chunks import MAX_CHUNKS, Rows, measure_chunks, quantize_chunks
 from .launch import launch
-from .memory import Head, Strided, load_tile, strided
+from .memory import channels, strided
+from .queries import write_queries
+from .sequences import Lengths
+from .sources import Source, source_of
 
-MAX_CHUNKS = tl.constexpr(32)
-SIZES = ("kv_heads", "k_len", "chunks", "chunk_blocks")
-
-
-class Chunk(NamedTuple):
-    """One program's work."""
-
-    head: Head
-    flat_head: tl.tensor  # batch * kv_heads + head, in 64 bits
-    k_len: tl.tensor
-    first_block: tl.tensor
-    end_block: tl.tensor
+_WHOLE = Lengths()
+_LEFT_OUT = Rows()
+_QUERY_ROWS = 64
 
 
-def quantize(call: Call, device: Capabilities, k: Tensor, v: Tensor) -> tuple[QuantizedKeys, QuantizedValues | None]:
-    """k and v are in the call's layout. V is quantized only for int8_fp8."""
-    keys = empty_keys(call.key_extent, call.head_dim)
-    values = empty_values(call.key_extent, call.value_dim) if call.precision == "int8_fp8" else None
-    blocks = key_blocks(call.k_len)
-    chunk_blocks = -(-blocks // MAX_CHUNKS.value)
-    chunks = -(-blocks // chunk_blocks)
-    programs = call.batch * call.kv_heads * chunks
-    # For each chunk: its part of K's mean, then V's lowest and highest values.
-    statistics = k.new_empty((programs, 3, call.head_dim), dtype=torch.float32)
-    inputs = strided(call.heads_first(k)), None if values is None else strided(call.heads_first(v))
-    sizes = call.kv_heads, call.k_len, chunks, chunk_blocks, call.head_dim
-    launch(measure_chunks, device, programs, *inputs, statistics, *sizes, num_warps=8)
-    launch(quantize_chunks, device, programs, *inputs, statistics, keys, values, *sizes, num_warps=8, num_stages=2)
+def quantize(
+    call: Call, device: Capabilities, k: Tensor, v: Tensor, lengths: Lengths = _WHOLE, shares: Tensor | None = None
+) -> tuple[QuantizedKeys | None, QuantizedValues | None]:
+    """The forms that the precision needs of k and v, which are in the call's layout.
+
+    Of e4m3 inputs, V's bytes are put in the form's order, and it has no scales. Blocks past `lengths` are not written.
+    """
+    extent, keys, values, key_rows, value_rows = call.key_extent, None, None, _LEFT_OUT, _LEFT_OUT
+    if call.dtype != torch.float8_e4m3fn:
+        keys = empty_keys(extent, call.head_dim, torch.float8_e4m3fn if call.precision == "fp8" else torch.int8)
+        key_rows = Rows(Source(strided(call.heads_first(k))), keys, channels(call.head_dim))
+    if call.fp8_values:
+        values = empty_values(extent, call.value_dim)
+        value_rows = Rows(Source(strided(call.heads_first(v))), values, channels(call.value_dim))
+    _write_chunks(device, extent, key_rows, value_rows, lengths, shares, measured=keys is not None)
     return keys, values
 
 
-@triton.jit
-def _own_chunk(kv_heads: tl.tensor, k_len: tl.tensor, chunks: tl.tensor, chunk_blocks: tl.tensor) -> Chunk:
-    flat_head = tl.program_id(0) // chunks
-    first_block = tl.program_id(0) % chunks * chunk_blocks
-    end_block = tl.minimum(first_block + chunk_blocks, tl.cdiv(k_len, KEY_BLOCK))
-    return Chunk(
-        Head(flat_head // kv_heads, flat_head % kv_heads), flat_head.to(tl.int64), k_len, first_block, end_block
-    )
+def write_form(staging: Staging, device: Capabilities, sources: Sources, form: Form) -> None:
+    source, cut = source_of(staging, sources), channels(staging.dim)
+    if isinstance(form, QuantizedQueries):
+        programs = staging.batch * staging.heads * -(-staging.tokens // _QUERY_ROWS)
+        launch(write_queries, device, programs, source, form, staging.heads, staging.tokens, _QUERY_ROWS, cut)
+        return
+    rows = Rows(source, form, cut, sources.mean)
+    k, v = (rows, _LEFT_OUT) if isinstance(form, QuantizedKeys) else (_LEFT_OUT, rows)
+    _write_chunks(device, staging.extent, k, v, _WHOLE, sources.shares, measured=sources.mean is None)
 
 
-@triton.jit
-def _load_block(tensor: Strided, chunk: Chunk, block: tl.tensor, DIM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The block's rows, and a column that says which of them exist."""
-    first = block * KEY_BLOCK
-    exists = (first + tl.arange(0, KEY_BLOCK) < chunk.k_len)[:, None]
-    return load_tile(tensor, chunk.head, first, chunk.k_len, KEY_BLOCK, DIM), exists
-
-
-@triton.jit(do_not_specialize=SIZES)
-def measure_chunks(
-    k: Strided,
-    v: "Strided | None",
-    statistics: tl.tensor,
-    kv_heads: tl.tensor,
-    k_len: tl.tensor,
-    chunks: tl.tensor,
-    chunk_blocks: tl.tensor,
-    DIM: tl.constexpr,
+def _write_chunks(
+    device: Capabilities,
+    extent: Extent,
+    k: Rows,
+    v: Rows,
+    lengths: Lengths,
+    shares: Tensor | None,
+    measured: bool,
 ) -> None:
-    chunk = _own_chunk(kv_heads, k_len, chunks, chunk_blocks)
-    share = 1.0 / k_len  # applied to each key, since a plain sum of bf16 keys could overflow
-    mean = tl.zeros((DIM,), tl.float32)
-    low = tl.full((DIM,), float("inf"), tl.float32)
-    high = -low
-    for block in range(chunk.first_block, chunk.end_block):
-        tile, exists = _load_block(k, chunk, block, DIM)
-        mean += tl.sum(tile.to(tl.float32) * share, 0)
-        if v is not None:
-            tile, exists = _load_block(v, chunk, block, DIM)
-            low = tl.minimum(low, tl.min(tl.where(exists, tile.to(tl.float32), float("inf")), 0))
-            high = tl.maximum(high, tl.max(tl.where(exists, tile.to(tl.float32), -float("inf")), 0))
-    own = statistics + tl.program_id(0).to(tl.int64) * (3 * DIM) + tl.arange(0, DIM)
-    tl.store(own, mean)
-    if v is not None:
-        tl.store(own + DIM, low)
-        tl.store(own + 2 * DIM, high)
-
-
-@triton.jit(do_not_specialize=SIZES)
-def quantize_chunks(
-    k: Strided,
-    v: "Strided | None",
-    statistics: tl.tensor,
-    keys: QuantizedKeys,
-    values: "QuantizedValues | None",
-    kv_heads: tl.tensor,
-    k_len: tl.tensor,
-    chunks: tl.tensor,
-    chunk_blocks: tl.tensor,
-    DIM: tl.constexpr,
-) -> None:
-    chunk = _own_chunk(kv_heads, k_len, chunks, chunk_blocks)
-    index = tl.arange(0, MAX_CHUNKS)[:, None]
-    parts = statistics + (chunk.flat_head * chunks + index) * (3 * DIM) + tl.arange(0, DIM)[None, :]
-    _write_keys(k, keys, chunk, tl.sum(tl.load(parts, index < chunks, other=0.0), 0), DIM)
-    if v is not None:
-        low = tl.min(tl.load(parts + DIM, index < chunks, other=float("inf")), 0)
-        high = tl.max(tl.load(parts + 2 * DIM, index < chunks, other=-float("inf")), 0)
-        _write_values(v, values, chunk, low, high, DIM)
-
-
-@triton.jit
-def _write_keys(k: Strided, keys: QuantizedKeys, chunk: Chunk, mean: tl.tensor, DIM: tl.constexpr) -> None:
-    if chunk.first_block == 0:
-        tl.store(keys.mean + chunk.flat_head * DIM + tl.arange(0, DIM), mean)
-    # k - mean would not be exact in 16 bits, so the tensor cores rotate k as it is, and the mean is rotated apart.
-    matrix = hadamard(tl.arange(0, DIM))
-    rotated_mean = tl.sum(mean[:, None] * matrix, 0)
-    fault = tl.sum(nan_unless_finite(mean))
-    within = tl.arange(0, KEY_BLOCK)[:, None] * DIM + tl.arange(0, DIM)[None, :]
-    for block in range(chunk.first_block, chunk.end_block):
-        tile, exists = _load_block(k, chunk, block, DIM)
-        rotated = tl.where(exists, tl.dot(tile, matrix.to(tile.dtype)) - rotated_mean[None, :], 0.0)
-        scale, multiplier = int8_scale(tl.max(tl.max(tl.abs(rotated), 1)), DIM)
-        flat_block = chunk.flat_head * tl.cdiv(chunk.k_len, KEY_BLOCK) + block
-        tl.store(keys.data + flat_block * (KEY_BLOCK * DIM) + within, round_to_int8(rotated, multiplier))
-        tl.store(keys.scale + flat_block, scale + fault)
-
-
-@triton.jit
-def _write_values(
-    v: Strided, values: QuantizedValues, chunk: Chunk, low: tl.tensor, high: tl.tensor, DIM: tl.constexpr
-) -> None:
-    center = tl.minimum(tl.maximum(low, 0.0), high)
-    largest = tl.maximum(tl.maximum(high - center, center - low), SMALLEST_RANGE)
-    if chunk.first_block == 0:
-        channels = chunk.flat_head * DIM + tl.arange(0, DIM)
-        tl.store(values.center + channels, center)
-        tl.store(values.scale + channels, largest / FP8_MAX)
-    multiplier = FP8_MAX.value / largest
-    within = tl.arange(0, DIM)[:, None] * KEY_BLOCK + tl.arange(0, KEY_BLOCK)[None, :]
-    for block in range(chunk.first_block, chunk.end_block):
-        tile, exists = _load_block(v, chunk, block, DIM)
-        scaled = tl.where(exists, (tile.to(tl.float32) - center[None, :]) * multiplier[None, :], 0.0)
-        flat_block = chunk.flat_head * tl.cdiv(chunk.k_len, KEY_BLOCK) + block
-        tl.store(values.data + flat_block * (DIM * KEY_BLOCK) + within, in_key_order(scaled.to(tl.float8e4nv).T))
+    chunk_blocks = -(-key_blocks(extent.tokens) // MAX_CHUNKS.value)
+    if extent.packed:
+        slots = extent.tokens // (chunk_blocks * KEY_BLOCK) + extent.batch
+    else:
+        slots = -(-key_blocks(extent.tokens) // chunk_blocks)
+    batch, heads, blocks = extent.blocks
+    programs = batch * heads * slots
+    widest = stored_width(max(rows.cut.SIZE.value for rows in (k, v) if rows.form is not None))
+    statistics = extent.empty(programs, 3, widest) if measured else None
+    sizes = extent.batch, heads, extent.tokens, blocks, slots, chunk_blocks
+    arguments: tuple[Any, ...] = k, v, statistics, lengths, shares, *((0, 0) if shares is None else shares.stride()[:2])
+    if measured:
+        launch(measure_chunks, device, programs, *arguments, *sizes, widest, num_warps=8)
+    # A second stage has no room beside the rotation where tiles are fp32, as those of cos and sin are.
+    roomy = k.form is None or (k.source.rotary is None and k.source.x.base.element_size() == 2)
+    launch(quantize_chunks, device, programs, *arguments, *sizes, widest, num_warps=8, num_stages=1 + roomy)

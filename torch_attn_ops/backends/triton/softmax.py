@@ -13,13 +13,22 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 FLOAT_MAX = tl.constexpr(3.4028234663852886e38)
 FLOAT_TINY = tl.constexpr(2.0**-126)
 
-# INT8 products are under 127 * 2**14. Counted in this unit, one times a key scale is no larger than a key.
-INT8_UNIT = tl.constexpr(2.0**14)
+# The most that a product of codes may add to an exponent. The FMA that makes the exponents leaves a residual of up to
+# 2**-23 of that, and this holds it to a half. Where the limit binds, quantization has already moved each exponent by
+# a hundred or more.
+MAX_POWER = 2.0**22
 
-# The most that one step of an INT8 product may add to an exponent. The FMA that makes the exponents leaves a residual
-# of up to 2**-23 of slope * product, and this holds it to a half. Where the limit binds, quantization has already
-# moved each exponent by hundreds.
-MAX_SLOPE = tl.constexpr(2.0)
+
+class Products(NamedTuple):
+    """The size of the products of quantized rows."""
+
+    UNIT: tl.constexpr  # counted in this, a product times a key scale is no larger than a key
+    MAX_SLOPE: tl.constexpr  # the most that a product of 1 may add to an exponent
+
+
+def products_of(code_max: float, width: int) -> Products:
+    code_bound, terms = triton.next_power_of_2(int(code_max)), triton.next_power_of_2(max(width, 128))
+    return Products(tl.constexpr(float(code_bound * terms)), tl.constexpr(MAX_POWER / (code_bound**2 * terms)))
 
 
 class Exponents(NamedTuple):
@@ -43,19 +52,19 @@ def _or_zero(maximum: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def weigh(
-    products: tl.tensor, key_scale: "tl.tensor | None", top: tl.tensor, units: Exponents
+    products: tl.tensor, key_scale: "tl.tensor | None", top: tl.tensor, units: Exponents, size: Products
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A tile's weights, the decay of all earlier ones, and the new top. INT8 products come with their `key_scale`."""
+    """A tile's weights, the decay of all earlier ones, and the new top. Codes come with a `key_scale`."""
     peak = tl.max(products, 1).to(tl.float32)
     if key_scale is None:
         new_top = tl.maximum(top, peak)
         base = _or_zero(new_top)
         powers = tl.fma(products - base[:, None], units.factor[:, None], units.shift)
     else:
-        tile_top = peak * (1 / INT8_UNIT) * key_scale
+        tile_top = peak * (1 / size.UNIT) * key_scale
         new_top = tl.maximum(top, tile_top)
         base = _or_zero(new_top)
-        slope = tl.clamp(units.factor * (1 / INT8_UNIT) * key_scale, FLOAT_TINY, MAX_SLOPE)
+        slope = tl.clamp(units.factor * (1 / size.UNIT) * key_scale, FLOAT_TINY, size.MAX_SLOPE)
         offset = tl.fma(-_or_zero(peak), slope, tl.fma(tile_top - base, units.factor, units.shift))
         powers = tl.fma(products.to(tl.float32), slope[:, None], offset[:, None])
     return tl.exp2(powers), tl.exp2((top - base) * units.factor), new_top

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import torch
+
 from ...meta.call import Call
 from ...meta.device import Capabilities
 
@@ -11,29 +13,64 @@ class Tiles(NamedTuple):
     keys: int  # when quantized, a divisor of KEY_BLOCK
     warps: int
     stages: int
+    values: int = 256  # the most channels of V that one program sums; several share out a wider V
+    holds_queries: bool = True  # or else loads them again for each key tile, a part at a time. Only when exact.
 
 
-# Both tables are by (precision, head size).
+# Both tables are by the operands of Q·K and of P·V, then by the largest head size that the tiles serve.
+# "fp32 values" are converted to 16 bits as they are loaded.
 HOPPER = {
-    ("exact", 64): Tiles(64, 128, 4, 2),
-    ("exact", 128): Tiles(64, 64, 4, 3),
-    ("int8", 64): Tiles(64, 128, 4, 3),
-    ("int8", 128): Tiles(64, 128, 4, 2),
-    ("int8_fp8", 64): Tiles(64, 128, 4, 3),
-    ("int8_fp8", 128): Tiles(64, 128, 4, 3),
+    "16 bits": {
+        64: Tiles(64, 128, 4, 2),
+        128: Tiles(64, 64, 4, 3),
+        256: Tiles(128, 64, 8, 2),
+        576: Tiles(64, 32, 4, 2),
+    },
+    "fp32": {64: Tiles(64, 64, 4, 2), 128: Tiles(64, 32, 4, 2), 576: Tiles(64, 32, 4, 2, 128, False)},
+    "codes, 16-bit values": {
+        64: Tiles(64, 128, 4, 3),
+        128: Tiles(64, 128, 4, 2),
+        256: Tiles(128, 64, 8, 3),
+        576: Tiles(64, 64, 4, 2, 192),
+    },
+    "codes, fp32 values": {128: Tiles(64, 64, 4, 2), 576: Tiles(64, 32, 4, 2, 192)},
+    "codes, FP8 values": {128: Tiles(64, 128, 4, 3), 256: Tiles(64, 64, 4, 3), 576: Tiles(64, 64, 4, 2, 192)},
 }
 
 # Sized for the 99 KB of shared memory of sm86, sm89 and sm120.
 OTHER_CARDS = {
-    ("exact", 64): Tiles(128, 64, 4, 3),
-    ("exact", 128): Tiles(128, 64, 8, 2),
-    ("int8", 64): Tiles(128, 64, 4, 3),
-    ("int8", 128): Tiles(128, 64, 8, 3),
-    ("int8_fp8", 64): Tiles(128, 64, 4, 3),
-    ("int8_fp8", 128): Tiles(128, 64, 8, 3),
+    "16 bits": {
+        64: Tiles(128, 64, 4, 3),
+        128: Tiles(128, 64, 8, 2),
+        256: Tiles(64, 32, 4, 2),
+        576: Tiles(64, 32, 4, 2, 256, False),
+    },
+    "fp32": {64: Tiles(64, 32, 4, 2), 576: Tiles(64, 32, 4, 2, 128, False)},
+    "codes, 16-bit values": {
+        64: Tiles(128, 64, 4, 3),
+        128: Tiles(128, 64, 8, 3),
+        256: Tiles(64, 32, 4, 2),
+        576: Tiles(64, 32, 4, 2, 128),
+    },
+    "codes, fp32 values": {128: Tiles(64, 32, 4, 2), 576: Tiles(64, 32, 4, 1, 128)},
+    "codes, FP8 values": {
+        64: Tiles(128, 64, 4, 3),
+        128: Tiles(128, 64, 8, 3),
+        256: Tiles(64, 32, 4, 2),
+        576: Tiles(64, 32, 4, 2, 128),
+    },
 }
+
+
+def operands(call: Call) -> str:
+    if call.fp8_values:
+        return "codes, FP8 values"
+    if call.precision == "exact":
+        return "fp32" if call.dtype == torch.float32 else "16 bits"
+    return "codes, fp32 values" if call.dtype == torch.float32 else "codes, 16-bit values"
 
 
 def forward_tiles(call: Call, device: Capabilities) -> Tiles:
     table = HOPPER if device.arch in (90, None) else OTHER_CARDS  # the interpreter runs what Hopper does
-    return table[call.precision, call.head_dim]
+    dim = max(call.head_dim, call.value_dim)
+    return next(tiles for largest, tiles in table[operands(call)].items() if dim <= largest)

@@ -1,0 +1,104 @@
+"""The host's side of a forward call: the passes that come before the attention kernel, and that kernel's arguments."""
+
+import torch
+from torch import Tensor
+
+from ...meta.call import Call, Tensors
+from ...meta.device import Capabilities
+from ...meta.quantized import QuantizedKeys, QuantizedValues, stored_width
+from ..masks import key_shares
+from .attention import attention_forward
+from .bounds import window
+from .config import Scales, configure
+from .dropout import dropout_of
+from .launch import launch
+from .masks import is_key_mask, survey
+from .memory import streamed, strided
+from .quantize import quantize
+from .sequences import Lengths
+from .terms import terms_of
+from .tiles import forward_tiles
+
+
+def attend(call: Call, device: Capabilities, tensors: Tensors, out: Tensor, lse: Tensor | None) -> None:
+    tiles, mask, packed = forward_tiles(call, device), tensors.attn_mask, call.layout == "packed"
+    config = configure(
+        call,
+        tiles,
+        mask is not None and is_key_mask(mask),
+        mask is not None and mask.dtype != torch.bool,
+        tensors.alibi_slopes is not None,
+        packed or tensors.seqused_k is not None,
+    )
+    q_lengths, k_lengths = (
+        Lengths(tensors.cu_seqlens_q, tensors.seqused_q),
+        Lengths(tensors.cu_seqlens_k, tensors.seqused_k),
+    )
+    queries = None if tensors.staged is None else tensors.staged.queries
+    keys, values = _forms(call, device, tensors, k_lengths)
+
+    q = call.heads_first(tensors.q) if queries is None else queries.data
+    if config.SLICES.value > 1 and q.data_ptr() == out.data_ptr():  # one slice would overwrite what the next reads
+        q = q.new_empty((*q.shape[:3], stored_width(call.head_dim)))[..., : call.head_dim].copy_(q)
+    k = streamed(call.heads_first(tensors.k) if keys is None else keys.data, device, tiles.keys, config.qk.WIDTH.value)
+    if values is None:
+        v = streamed(call.heads_first(tensors.v), device, tiles.keys, config.v.WIDTH.value)
+    else:
+        v = streamed(values.data.flatten(2, 3), device, config.v.WIDTH.value, tiles.keys)
+    if call.dtype == torch.float8_e4m3fn:
+        scales = Scales(q_descale=tensors.q_descale, k_descale=tensors.k_descale, v_descale=tensors.v_descale)
+    else:
+        scales = Scales(
+            queries.scale if queries else None, *(keys[1:] if keys else ()), *(values[1:] if values else ())
+        )
+
+    batch, _, blocks = call.key_extent.blocks
+    slots = call.q_len // tiles.queries + call.batch + 2 if packed else -(-call.q_len // tiles.queries)
+    launch(
+        attention_forward,
+        device,
+        batch * call.heads * slots * config.SLICES.value,
+        strided(q),
+        k,
+        v,
+        scales,
+        strided(call.heads_first(out)),
+        lse,
+        q_lengths,
+        k_lengths,
+        terms_of(call, tensors),
+        None if mask is None else survey(call, device, mask, tiles),
+        dropout_of(call, tensors),
+        call.batch,
+        call.heads,
+        call.kv_heads,
+        call.q_len,
+        call.k_len,
+        slots,
+        blocks,
+        *window(call),
+        float(call.softmax_scale),
+        _weight_shift(call),
+        config,
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+    )
+
+
+def _forms(
+    call: Call, device: Capabilities, tensors: Tensors, lengths: Lengths
+) -> tuple[QuantizedKeys | None, QuantizedValues | None]:
+    if tensors.staged is not None:
+        return tensors.staged.keys, tensors.staged.values
+    if call.precision == "exact":
+        return None, None
+    mask = None if call.dtype == torch.float8_e4m3fn else tensors.attn_mask
+    shares = key_shares(mask, lengths.used, call.batch, call.kv_heads, call.k_len) if mask is not None else None
+    return quantize(call, device, tensors.k, tensors.v, lengths, shares)
+
+
+def _weight_shift(call: Call) -> float:
+    """The log2 of a row's largest weight."""
+    if call.fp8_values or call.dtype == torch.float16:
+        return 8.0  # keeps small weights from underflowing
+    return -1.0 - call.k_len.bit_length()  # the weights sum to under 1, so the largest bf16 values cannot overflow

@@ -1,0 +1,163 @@
+"""attn_mask: a pass that classes its tiles, and its effect on a tile of scores.
+
+A tile is hidden (all False or -inf), clear (all True or 0) or mixed. For each query tile the pass lists the key tiles
+that are not hidden, in one row of int32: element 2t counts the listed tiles before tile t, and element 2n + 1 is the
+n-th of them, as twice its index, plus 1 if it is mixed. All query tiles share the row of a key mask.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...meta.call import Call
+from ...meta.device import Capabilities
+from ..masks import compact
+from .bounds import Bounds
+from .launch import launch
+from .memory import Head, Strided, row_pointers
+from .tiles import Tiles
+
+
+class Mask(NamedTuple):
+    """Strides are 0 where it broadcasts."""
+
+    key_stride: Any
+    elements: Strided  # a key mask's are additive, fp32, and padded to whole tiles
+    lists: Strided  # a row for each query tile
+
+
+def is_key_mask(mask: Tensor) -> bool:
+    return compact(mask).shape[2] == 1
+
+
+def _broadcast(tensor: Tensor) -> Strided:
+    return Strided(tensor, *(step * (size > 1) for size, step in zip(tensor.shape[:3], tensor.stride(), strict=False)))
+
+
+def survey(call: Call, device: Capabilities, mask: Tensor, tiles: Tiles) -> Mask:
+    mask = compact(mask)
+    batch, heads, rows, keys = mask.shape
+    q_tiles, k_tiles = -(-rows // tiles.queries), -(-call.k_len // tiles.keys)
+    # Triton compiles again for strides that are not multiples of 16.
+    lists = mask.new_empty((batch, heads, q_tiles, (k_tiles // 8 + 1) * 16), dtype=torch.int32)
+    bias = mask.new_empty((batch, heads, 1, k_tiles * tiles.keys), dtype=torch.float32) if rows == 1 else None
+    given = Mask(mask.stride(3) * (keys > 1), _broadcast(mask), _broadcast(lists))
+    height = 1 if rows == 1 else tiles.queries
+    group = min(max(2**14 // (height * tiles.keys), 1), 32)
+    sizes = heads, rows, call.k_len, height, group, tiles.keys
+    launch(list_tiles, device, batch * heads * q_tiles, given, bias, *sizes, num_warps=8)
+    return given if bias is None else Mask(1, _broadcast(bias), given.lists)
+
+
+@triton.jit
+def _as_bias(values: tl.tensor) -> tl.tensor:
+    return tl.where(values, 0.0, -float("inf")) if values.dtype == tl.int1 else values.to(tl.float32)
+
+
+@triton.jit
+def _load(
+    mask: Mask,
+    head: Head,
+    first_row: tl.tensor,
+    q_len: tl.tensor,
+    ROWS: tl.constexpr,
+    first_key: tl.tensor,
+    k_len: "tl.tensor | None",
+    KEYS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """A tile of the mask, and which of its elements exist. A `k_len` of None promises that all of its keys do."""
+    inside = (first_row + tl.arange(0, ROWS) < q_len)[:, None]
+    if k_len is not None:
+        inside &= (first_key + tl.arange(0, KEYS) < k_len)[None, :]
+    rows = row_pointers(mask.elements, head, first_row, ROWS) + first_key.to(tl.int64) * mask.key_stride
+    return tl.load(rows + tl.arange(0, KEYS).to(tl.int64)[None, :] * mask.key_stride, inside, other=0), inside
+
+
+@triton.jit(do_not_specialize=("heads", "q_len", "k_len"))
+def list_tiles(
+    mask: Mask,
+    padded_bias: "tl.tensor | None",
+    heads: tl.tensor,
+    q_len: tl.tensor,
+    k_len: tl.tensor,
+    QUERIES: tl.constexpr,
+    GROUP: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    """One program lists for one query tile, GROUP key tiles at a time."""
+    q_tiles, k_tiles = tl.cdiv(q_len, QUERIES), tl.cdiv(k_len, KEYS)
+    flat_head, q_tile = tl.program_id(0) // q_tiles, tl.program_id(0) % q_tiles
+    head = Head(flat_head // heads, flat_head % heads, 0)
+    listing = list_of(mask, head, q_tile)
+    tl.store(listing, 0)
+    count = tl.zeros((), tl.int32)
+    for group in range(tl.cdiv(k_tiles, GROUP)):
+        first_key = tl.cast(group, tl.int32) * (GROUP * KEYS)
+        values, inside = _load(mask, head, q_tile * QUERIES, q_len, QUERIES, first_key, k_len, GROUP * KEYS)
+        bias = _as_bias(values)
+        if padded_bias is not None:
+            keys = first_key + tl.arange(0, GROUP * KEYS)[None, :]
+            tl.store(padded_bias + flat_head.to(tl.int64) * (k_tiles * KEYS) + keys, bias, keys < k_tiles * KEYS)
+        listed, mixed = _any(inside & (bias != -float("inf")), GROUP), _any(inside & (bias != 0), GROUP)
+        tile = group * GROUP + tl.arange(0, GROUP)
+        counts = count + tl.cumsum(listed, 0)
+        tl.store(listing + 2 * tile + 2, counts, tile < k_tiles)
+        tl.store(listing + 2 * counts - 1, 2 * tile + mixed, listed != 0)
+        count += tl.sum(listed)
+
+
+@triton.jit
+def _any(flags: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
+    """For each of GROUP tiles side by side, 1 or 0."""
+    return tl.max(tl.max(flags.to(tl.int32).reshape(flags.shape[0], GROUP, flags.shape[1] // GROUP), 2), 0)
+
+
+@triton.jit
+def list_of(mask: Mask, head: Head, q_tile: tl.tensor) -> tl.tensor:
+    lists = mask.lists
+    offset = head.batch.to(tl.int64) * lists.batch_stride + head.index.to(tl.int64) * lists.head_stride
+    return lists.base + offset + q_tile.to(tl.int64) * lists.row_stride
+
+
+@triton.jit
+def listed_before(listing: tl.tensor, tile: tl.tensor) -> tl.tensor:
+    return tl.load(listing + 2 * tile)
+
+
+@triton.jit
+def listed_tile(listing: tl.tensor, n: tl.tensor) -> tl.tensor:
+    """The n-th entry. It may be read one past the list's start, to be thrown away."""
+    return tl.load(listing + 2 * tl.maximum(n, 0) + 1)
+
+
+@triton.jit
+def key_bias(mask: Mask, head: Head, first_key: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
+    """A key mask's tile, as one row."""
+    return tl.load(row_pointers(mask.elements, head, 0, 1) + first_key + tl.arange(0, KEYS)[None, :])
+
+
+@triton.jit
+def mask_tile(
+    mask: Mask,
+    head: Head,
+    bounds: Bounds,
+    first_row: tl.tensor,
+    first_key: tl.tensor,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    EDGE: tl.constexpr,
+) -> tl.tensor:
+    """Any other mask's tile. Only one at an EDGE may reach past the last key."""
+    return _load(mask, head, first_row, bounds.q_len, QUERIES, first_key, bounds.k_len if EDGE else None, KEYS)[0]
+
+
+@triton.jit
+def apply_mask(scores: tl.tensor, values: tl.tensor, ADDITIVE: tl.constexpr) -> tl.tensor:
+    if ADDITIVE:
+        scores += values.to(tl.float32)
+    else:  # not a sum, which would let a hidden NaN through
+        scores = tl.where(values if values.dtype == tl.int1 else values == 0, scores, -float("inf"))
+    return scores

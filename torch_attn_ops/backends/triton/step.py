@@ -1,0 +1,253 @@
+"""One step of the forward loop: a tile of queries meets a tile of keys."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from .bounds import Bounds, hide
+from .config import Config, Scales
+from .dropout import kept
+from .formats import KEY_BLOCK, in_key_order
+from .masks import apply_mask, key_bias, mask_tile
+from .memory import Head, Stream, Strided, load_tile
+from .products import add_product, to_bf16
+from .queries import Parts
+from .softmax import FLOAT_MAX, Exponents, weigh
+from .terms import Terms, add_alibi, tanh
+
+# FP8 weights are summed by the tensor cores, against this many columns of ones: the sum is then that of the rounded
+# weights, which cancels their bias, and they need not be converted back.
+SUM_COLUMNS = tl.constexpr(16)
+
+
+class Inputs(NamedTuple):
+    """The kernel's arguments that a step reads."""
+
+    q: Strided
+    k: Stream
+    v: Stream
+    scales: Scales
+    terms: Terms
+    mask: Any
+    dropout: Any
+
+
+class Place(NamedTuple):
+    """Where a program works. Indices that count over all heads are 64-bit."""
+
+    sequence: tl.tensor
+    head: Head
+    k_head: Head
+    v_head: Head
+    first_row: tl.tensor
+    first_channel: tl.tensor  # of V
+    flat_row: tl.tensor  # the first row's place in lse
+    channel_row: tl.tensor  # sequence * kv_heads + KV head
+    form_block: tl.tensor  # the sequence's first block in the forms
+    bounds: Bounds
+
+
+class Queries(NamedTuple):
+    """What stays the same from one key tile to the next."""
+
+    parts: Parts  # the left operands of Q·K
+    scale: tl.tensor  # the softmax's
+    row_scale: tl.tensor  # that of each row's codes
+    gain: tl.tensor  # for each row, what turns a product, times its key scale, into a score
+    removed: tl.tensor  # what taking out K's mean took from each of a row's scores
+    slope: tl.tensor
+    units: Exponents
+    weight_gain: tl.tensor  # for fp32 weights, in place of the shift of their exponents
+    ones: tl.tensor
+
+
+class Sums(NamedTuple):
+    """Each row's running maximum, sum of weights, and weighted sum of values."""
+
+    top: tl.tensor
+    total: tl.tensor
+    kept: tl.tensor  # of the FP8 weights that dropout leaves, which V's center is weighted by
+    weighted: Parts
+
+
+@triton.jit
+def no_sums(config: Config) -> Sums:
+    weighted = ()
+    for _ in tl.static_range(config.v.PARTS):
+        weighted += (tl.zeros((config.QUERIES, config.v.WIDTH), tl.float32),)
+    zeros = tl.zeros((config.QUERIES, SUM_COLUMNS if config.FP8_VALUES else 1), tl.float32)
+    return Sums(tl.full((config.QUERIES,), -float("inf"), tl.float32), zeros, zeros, weighted)
+
+
+@triton.jit
+def with_sign(tile: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """Q takes the scale's sign, so that a row's top score is its top product."""
+    return (tile.to(tl.float32) * tl.where(scale < 0, -1.0, tl.where(scale > 0, 1.0, 0.0))).to(tile.dtype)
+
+
+@triton.jit
+def step(
+    sums: Sums,
+    inputs: Inputs,
+    place: Place,
+    queries: Queries,
+    tile: tl.tensor,
+    mixed: "tl.tensor | None",
+    config: Config,
+    EDGE: tl.constexpr,
+) -> Sums:
+    """The bounds hide some of an EDGE tile. Of any other under a mask, `mixed` says whether the mask changes it."""
+    first_key = tile * config.KEYS
+    key_scale, bias = None, None
+    if config.QUANTIZED:
+        key_scale = tl.load(inputs.scales.key_scale + place.form_block + first_key // KEY_BLOCK)
+    if config.KEY_MASK:  # small enough to ask for in any case, and to arrive during the product
+        bias = key_bias(inputs.mask, place.head, first_key, config.KEYS)
+
+    scores = _products(inputs, place, queries, first_key, place.bounds.k_len if EDGE else None, config)
+    if config.TRUE_SCORES:
+        scores = _true_scores(scores, key_scale, inputs.terms, place, queries, first_key, config)
+    if inputs.mask is not None:
+        scores = scores.to(tl.float32)
+        if EDGE:
+            scores = _masked(scores, bias, inputs, place, first_key, config, EDGE)
+        elif mixed:
+            scores = _masked(scores, bias, inputs, place, first_key, config, EDGE)
+    if EDGE:
+        scores = hide(scores, place.bounds, place.first_row, first_key, config.LEFT)
+    weights, decay, top = weigh(
+        scores, None if config.TRUE_SCORES else key_scale, sums.top, queries.units, config.products
+    )
+    if config.FP32:
+        weights *= queries.weight_gain
+    return _accumulate(sums, weights, decay[:, None], top, inputs, place, queries, first_key, config, EDGE)
+
+
+@triton.jit
+def _products(
+    inputs: Inputs, place: Place, queries: Queries, first_key: tl.tensor, end: "tl.tensor | None", config: Config
+) -> tl.tensor:
+    WIDTH: tl.constexpr = config.qk.WIDTH
+    SIZE: tl.constexpr = config.qk.PARTS * WIDTH if config.QUANTIZED else config.qk.SIZE
+    if config.HOLDS_QUERIES:
+        products = None
+        for part in tl.static_range(config.qk.PARTS):
+            keys = load_tile(inputs.k, place.k_head, first_key, end, config.KEYS, part * WIDTH, WIDTH, SIZE)
+            products = add_product(queries.parts[part], keys.T, products)
+    else:
+        products = tl.zeros((config.QUERIES, config.KEYS), tl.float32)
+        for part in range(config.qk.PARTS):
+            column, q_len = part * WIDTH, place.bounds.q_len
+            rows = load_tile(inputs.q, place.head, place.first_row, q_len, config.QUERIES, column, WIDTH, SIZE)
+            if not config.POSITIVE_SCALE:
+                rows = with_sign(rows, queries.scale)
+            keys = load_tile(inputs.k, place.k_head, first_key, end, config.KEYS, column, WIDTH, SIZE)
+            products = add_product(rows, keys.T, products)
+    return products
+
+
+@triton.jit
+def _true_scores(
+    products: tl.tensor,
+    key_scale: "tl.tensor | None",
+    terms: Terms,
+    place: Place,
+    queries: Queries,
+    first_key: tl.tensor,
+    config: Config,
+) -> tl.tensor:
+    """The scores before the mask. Unless they are capped, they still lack `queries.removed`."""
+    gain = queries.gain
+    if key_scale is not None:
+        gain *= key_scale
+    if terms.softcap is not None:
+        gain /= terms.softcap
+    gain = tl.minimum(gain, FLOAT_MAX, propagate_nan=tl.PropagateNan.ALL)[:, None]  # a product of 0 is a score of 0
+    if terms.softcap is None:
+        scores = products.to(tl.float32) * gain
+    else:
+        ratio = tl.fma(products.to(tl.float32), gain, (queries.removed / terms.softcap)[:, None])
+        scores = tanh(ratio, config.FP32) * terms.softcap
+    if terms.slopes is not None:
+        scores = add_alibi(scores, queries.slope, place.bounds, place.first_row, first_key)
+    return scores
+
+
+@triton.jit
+def _masked(
+    scores: tl.tensor,
+    bias: "tl.tensor | None",
+    inputs: Inputs,
+    place: Place,
+    first_key: tl.tensor,
+    config: Config,
+    EDGE: tl.constexpr,
+) -> tl.tensor:
+    if bias is None:
+        values = mask_tile(
+            inputs.mask, place.head, place.bounds, place.first_row, first_key, config.QUERIES, config.KEYS, EDGE
+        )
+    else:
+        values = bias
+    return apply_mask(scores, values, config.ADDITIVE)
+
+
+@triton.jit
+def _accumulate(
+    sums: Sums,
+    weights: tl.tensor,
+    decay: tl.tensor,
+    top: tl.tensor,
+    inputs: Inputs,
+    place: Place,
+    queries: Queries,
+    first_key: tl.tensor,
+    config: Config,
+    EDGE: tl.constexpr,
+) -> Sums:
+    left = weights
+    if inputs.dropout is not None:
+        stays = kept(
+            inputs.dropout, place.sequence, place.head.index, place.first_row, first_key, config.QUERIES, config.KEYS
+        )
+        left = tl.where(stays, weights, 0.0)
+    values = _value_parts(inputs.v, place, first_key, config, EDGE)
+    weighted, kept_total = (), sums.kept
+    if config.FP8_VALUES:
+        rounded = in_key_order(left.to(tl.float8e4nv))
+        # The tensor cores' FP8 accumulator truncates, so it starts from zero in every tile.
+        if inputs.dropout is None:
+            total = tl.fma(sums.total, decay, tl.dot(rounded, queries.ones))
+        else:
+            total = tl.fma(sums.total, decay, tl.dot(in_key_order(weights.to(tl.float8e4nv)), queries.ones))
+            kept_total = tl.fma(sums.kept, decay, tl.dot(rounded, queries.ones))
+        for part in tl.static_range(config.v.PARTS):
+            weighted += (tl.fma(sums.weighted[part], decay, tl.dot(rounded, values[part].T)),)
+    else:
+        total = tl.fma(sums.total, decay, tl.sum(weights, 1, keep_dims=True))
+        for part in tl.static_range(config.v.PARTS):
+            weighted += (add_product(left.to(values[part].dtype), values[part], sums.weighted[part] * decay),)
+    return Sums(top, total, kept_total, weighted)
+
+
+@triton.jit
+def _value_parts(v: "Stream", place: Place, first_key: tl.tensor, config: Config, EDGE: tl.constexpr) -> "Parts":
+    """A tile of V, in the dtype that multiplies it. FP8 parts are transposed."""
+    WIDTH: tl.constexpr = config.v.WIDTH
+    parts, k_len = (), place.bounds.k_len
+    for part in tl.static_range(config.v.PARTS):
+        column = place.first_channel + part * WIDTH
+        if config.FP8_VALUES:
+            row = first_key // KEY_BLOCK * config.VALUE_WIDTH + column
+            tile = load_tile(v, place.v_head, row, None, WIDTH, first_key % KEY_BLOCK, config.KEYS, KEY_BLOCK)
+        else:
+            tile = load_tile(
+                v, place.v_head, first_key, k_len if EDGE else None, config.KEYS, column, WIDTH, config.v.SIZE
+            )
+            if tile.dtype == tl.float32 and not config.FP32:
+                tile = to_bf16(tile)
+            if EDGE and config.RAGGED and isinstance(v, tl.tensor_descriptor):  # a weight of 0 does not stop a NaN
+                tile = tl.where((first_key + tl.arange(0, config.KEYS) < k_len)[:, None], tile, tl.zeros_like(tile))
+        parts += (tile,)
+    return parts

@@ -1,0 +1,60 @@
+"""Softcap, ALiBi and sinks. They work on true scores, in natural units."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from ...meta.call import Call, Tensors
+from .bounds import Bounds
+
+
+class Terms(NamedTuple):
+    """None where the call has no such term."""
+
+    softcap: Any
+    sinks: Any
+    slopes: Any
+    batch_stride: Any = None  # of the slopes
+    head_stride: Any = None
+
+
+def terms_of(call: Call, tensors: Tensors) -> Terms:
+    slopes = tensors.alibi_slopes
+    return Terms(float(call.softcap) or None, tensors.sinks, slopes, *(() if slopes is None else slopes.stride()))
+
+
+@triton.jit
+def tanh(x: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
+    """To fp32's precision, or else in one instruction, to that of a 16-bit weight."""
+    if PRECISE:
+        # Near zero the closed form cancels, and Lambert's continued fraction has converged.
+        square = x * x
+        above = tl.fma(square + 105.0, square, 945.0)
+        below = tl.fma(tl.fma(square, 15.0, 420.0), square, 945.0)
+        near = tl.abs(x) < 0.625
+        ratio = tl.where(near, x * above, 2.0) / tl.where(near, below, tl.exp(2 * tl.abs(x)) + 1)
+        result = tl.where(near, ratio, tl.where(x < 0, ratio - 1, 1 - ratio))
+    else:
+        result = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+    return result
+
+
+@triton.jit
+def slope_of(terms: Terms, sequence: tl.tensor, head: tl.tensor) -> tl.tensor:
+    return tl.load(terms.slopes + sequence.to(tl.int64) * terms.batch_stride + head.to(tl.int64) * terms.head_stride)
+
+
+@triton.jit
+def add_alibi(
+    scores: tl.tensor, slope: tl.tensor, bounds: Bounds, first_row: tl.tensor, first_key: tl.tensor
+) -> tl.tensor:
+    aligned = (first_row + bounds.diagonal - first_key + tl.arange(0, scores.shape[0])).to(tl.float32)
+    return tl.fma(tl.abs(aligned[:, None] - tl.arange(0, scores.shape[1]).to(tl.float32)[None, :]), -slope, scores)
+
+
+@triton.jit
+def join_sink(lse: tl.tensor, sink: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Each row's lse with the sink in it, and the share of the softmax that is left to its keys."""
+    lesser = tl.where(lse == -float("inf"), 0.0, tl.exp(-tl.abs(lse - sink)))  # the smaller term over the larger
+    return tl.maximum(lse, sink) + tl.log(1 + lesser), tl.where(lse > sink, 1.0, lesser) / (1 + lesser)
