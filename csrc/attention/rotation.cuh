@@ -1,4 +1,4 @@
-// The Hadamard rotation that Q and K get before they are rounded to INT8 (`rotation` in meta/quantized.py).
+// The Hadamard rotation that Q and K get before they are rounded to 8 bits (`rotation` in meta/quantized.py).
 //
 // The matrix is a Kronecker product. Its 16x16 factor is applied by the tensor cores, exactly, since its entries are
 // powers of two; the other factor only adds and subtracts values that one thread holds.
@@ -41,9 +41,11 @@ DEVICE u32 factor_word(u32 lane) {
 template <Dtype TYPE, int DIM>
 struct RotatedRows {
   static constexpr int BLOCKS = DIM / 16;
-  static_assert(DIM == 64 || DIM == 128);
+  static_assert(DIM % 64 == 0);
+  static constexpr int MIXED = DIM % 128 ? 64 : 128;  // channels that the rotation mixes with each other
   // Takes x to the orthonormal rotation's units.
-  static constexpr float UNIT = (DIM == 64 ? 0.125f : 0.08838834764831845f) / ROTATION_ENTRY;
+  static constexpr float UNIT = (MIXED == 64 ? 0.125f : 0.08838834764831845f) / ROTATION_ENTRY;
+  static constexpr float LEAST_RANGE = SMALLEST_RANGE / UNIT;
 
   float x[2][BLOCKS][4];
 
@@ -71,22 +73,36 @@ struct RotatedRows {
 
   // The largest magnitude among this thread's channels of row r, and at least the smallest range.
   DEVICE float range(int r) const {
-    float largest = SMALLEST_RANGE / UNIT;
+    float largest = LEAST_RANGE;
     UNROLL for (int c = 0; c < 4 * BLOCKS; ++c) largest = max_nan(largest, fabsf(x[r][c / 4][c % 4]));
     return largest;
   }
 
-  // Rounds row r so that `range` becomes the largest INT8, and returns the scale. Padding becomes zero.
+  // Rounds row r so that `range` becomes the largest code, and returns the scale. Padding becomes zero.
+  template <Dtype CODE>
   DEVICE float quantize(int r, float range, u32 (&words)[BLOCKS], bool exists = true) const {
-    const float factor = exists ? __fdividef(INT8_LIMIT, range) : 0;
-    UNROLL for (int b = 0; b < BLOCKS; ++b) words[b] = pack_int8(x[r][b], factor);
-    return range * (UNIT / INT8_LIMIT);
+    constexpr float LIMIT = CODE == Dtype::int8 ? INT8_LIMIT : FP8_LIMIT;
+    const float factor = exists ? __fdividef(LIMIT, range) : 0;
+    UNROLL for (int b = 0; b < BLOCKS; ++b) {
+      const float(&y)[4] = x[r][b];
+      if constexpr (CODE == Dtype::int8) words[b] = pack_int8(y, factor);
+      else words[b] = pack_e4m3(y[0] * factor, y[1] * factor, y[2] * factor, y[3] * factor);
+    }
+    return range * (UNIT / LIMIT);
+  }
+
+  // Brings a row that did not count towards `range` within it.
+  DEVICE void saturate(int r, float range) {
+    UNROLL for (int c = 0; c < 4 * BLOCKS; ++c) {
+      float& y = x[r][c / 4][c % 4];
+      y = isfinite(y) ? fminf(fmaxf(y, -range), range) : 0;
+    }
   }
 
  private:
   DEVICE void mix_blocks(int r, int i) {
     UNROLL for (int b = 3; b < BLOCKS; b += 4) x[r][b][i] = -x[r][b][i];
-    UNROLL for (int step = 1; step < BLOCKS; step *= 2) {
+    UNROLL for (int step = 1; step < MIXED / 16; step *= 2) {
       UNROLL for (int b = 0; b < BLOCKS; ++b) {
         if (b & step) continue;
         const float first = x[r][b][i], second = x[r][b + step][i];

@@ -1,38 +1,64 @@
 // The order of the work. Each block stays resident and takes one query tile after another.
 #pragma once
-#include "ptx/types.cuh"
+#include "attention/problem.cuh"
 
 // Tiles are ranked from the end of the sequence. So under a causal mask the longest come first, and a tile that
 // is only partly filled is the cheapest.
 struct QueryTile {
-  int batch_head, rank;
+  int sequence, head, rank;
   u32 groups;  // bit g says whether to compute the tile's g-th run of queries
 };
 
 // Heads are taken in sections whose keys and values fit in L2 together; within a section, rank by rank. The one
 // short section comes first, so that the last has enough small tiles to even out the finish.
-//
-// Tiles from `first_shared` on would leave most of the last wave idle, so `sharers` blocks divide each one's queries.
+struct Sections {
+  u32 ranks, heads, first_heads;
+
+  // The head and the rank.
+  DEVICE uint2 place(u32 index) const {
+    u32 first_head = 0, count = first_heads;
+    if (index >= count * ranks) {
+      index -= count * ranks;
+      first_head = count + index / (heads * ranks) * heads;
+      index %= heads * ranks;
+      count = heads;
+    }
+    return {first_head + index % count, index / count};
+  }
+};
+
 struct Schedule {
   u32* taken;  // zero at launch; if null, the blocks take the jobs in strict rotation
-  int jobs, ranks, section_heads, first_section_heads, first_shared, sharers;
+  int jobs;
+  // Of a dense call, over the heads of all its sequences. Tiles from `first_shared` on would leave most of the last
+  // wave idle, so `sharers` blocks divide each one's queries.
+  Sections sections;
+  int first_shared, sharers;
+  int cached_keys;  // of a packed call: how many, of any heads, a section may have
 
   DEVICE int first() const { return blockIdx.x; }
   DEVICE int after(int job) const { return gridDim.x + (taken ? atomicAdd(taken, 1) : job); }
 
-  DEVICE QueryTile tile(u32 job) const {
+  DEVICE QueryTile dense_tile(const Problem& problem, u32 job) const {
     u32 index = job, groups = ~0u;
     if (job >= first_shared) {
       index = first_shared + (job - first_shared) / sharers;
       groups = (1 | 1 << sharers) << (job - first_shared) % sharers;
     }
-    u32 first_head = 0, heads = first_section_heads;
-    if (index >= heads * ranks) {
-      index -= heads * ranks;
-      first_head = heads + index / (section_heads * ranks) * section_heads;
-      index %= section_heads * ranks;
-      heads = section_heads;
-    }
-    return {int(first_head + index % heads), int(index / heads), groups};
+    const auto [head, rank] = sections.place(index);
+    return {int(head / problem.heads), int(head % problem.heads), int(rank), groups};
+  }
+
+  // There is a job for each slot and head. The last rank may lie before the sequence's start.
+  template <int TILE_QUERIES>
+  DEVICE QueryTile packed_tile(const Problem& problem, u32 job) const {
+    const u32 heads = problem.heads;
+    const int sequence = problem.queries.sequence_of<TILE_QUERIES>(job / heads - 1);
+    const int first_slot = problem.queries.first_slot<TILE_QUERIES>(sequence);
+    const u32 ranks = problem.queries.first_slot<TILE_QUERIES>(sequence + 1) - first_slot;
+    const u32 kv_heads = clamp(u32(cached_keys) / (problem.keys.span<true>(sequence).length + 1), 1, problem.kv_heads);
+    const u32 section = kv_heads * (heads / problem.kv_heads);
+    const auto [head, rank] = Sections{ranks, section, (heads - 1) % section + 1}.place(job - (first_slot + 1) * heads);
+    return {sequence, int(head), int(rank), ~0u};
   }
 };

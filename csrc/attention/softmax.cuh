@@ -1,16 +1,10 @@
 // The running softmax over key tiles.
-//
-// A thread holds two query rows, eight apart. Of every 8 keys it has keys 2t and 2t + 1, t being its lane in the
-// quad, so score i belongs to row i / 2 % 2.
 #pragma once
-#include "ptx/warp.cuh"
+#include "attention/fragment.cuh"
 
-DEVICE constexpr int row_of(int score) { return score / 2 % 2; }
-// Counted from the thread's first key of the tile.
-DEVICE constexpr int key_of(int score) { return score / 4 * 8 + score % 2; }
-
-// PRODUCT is the type of the operands that made the scores, and WEIGHT the type in which the weights multiply V.
-template <int KEYS, Dtype PRODUCT, Dtype WEIGHT>
+// INTEGERS says how the products are held, and WEIGHT is the type in which the weights multiply V. Unless SUMS, the
+// tensor cores sum the weights.
+template <int KEYS, bool INTEGERS, Dtype WEIGHT, bool SUMS>
 struct Softmax {
   static constexpr int SCORES = KEYS / 2, WEIGHT_WORDS = SCORES * bytes_of(WEIGHT) / 4;
 
@@ -25,25 +19,32 @@ struct Softmax {
   float top[2] = {-infinity(), -infinity()};
   float sum[2] = {0, 0};  // this thread's part
 
-  // Replaces a tile of products by their weights; score = product * factor. If `masked`, row r sees only its first
-  // visible(r) keys, and factors may be negative. If the tops move, rescale(decay) must bring earlier results along.
+  // Replaces a tile of products by their weights; score = product * factor. If the tops move, rescale(decay) must
+  // bring earlier results along. Most tiles leave the tops where they are, and run straight through with one vote.
   //
-  // Most tiles leave the tops where they are, and run straight through with one vote.
-  template <class Visible, class Rescale>
-  DEVICE void step(u32 (&tile)[SCORES], const float (&factor)[2], bool masked, Visible visible, Rescale rescale) {
+  // mask.apply(scores) suits any tile, and is used if mask.general(); only then may a factor be negative. If
+  // mask.has_holes(), the keys outside mask.shown have scores lower by at least 10,000. So where even their products
+  // stay within reach of the tops, their weights are zero. Returns whether making them so is left to clear_holes.
+  template <class TileMask, class Rescale>
+  DEVICE bool step(u32 (&tile)[SCORES], const float (&factor)[2], const TileMask& mask, Rescale rescale) {
     float slope[2] = {}, offset[2] = {}, best[2] = {};  // a weight is 2^(product * slope + offset)
     auto outgrows_top = [&](int r) { return fmaf(best[r], slope[r], offset[r]) > SHIFT + SLACK; };
-    bool unusual = masked;
+    bool unusual = mask.general();
     UNROLL for (int r = 0; r < 2; ++r) {
       slope[r] = factor[r] * LOG2_E, offset[r] = fmaf(top[r], -LOG2_E, SHIFT), best[r] = largest_product(tile, r);
       unusual |= outgrows_top(r) | (fabsf(top[r]) >= LARGE);
+      if (SUMS && mask.has_holes()) {
+        if (mask.shown[r] == 0) offset[r] = -infinity();
+        unusual |= !(fmaf(product<INTEGERS>(LOWEST), slope[r], offset[r]) < -160);
+      }
     }
-    if (__builtin_expect(any_lane(unusual), false)) {
+    unusual = any_lane(unusual);
+    if (__builtin_expect(unusual, false)) {
       const float earlier[2] = {top[0], top[1]};
       float raised[2];
       UNROLL for (int r = 0; r < 2; ++r) best[r] = max_over<4>(best[r]), raised[r] = fmaxf(best[r] * factor[r], top[r]);
-      if (any_lane(masked | (fmaxf(fabsf(raised[0]), fabsf(raised[1])) >= LARGE))) {
-        subtract_tops(tile, factor, visible);
+      if (any_lane(mask.general() | mask.has_holes() | (fmaxf(fabsf(raised[0]), fabsf(raised[1])) >= LARGE))) {
+        subtract_tops(tile, factor, mask);
         // Differences in fixed point cannot hold a NaN. Times zero, an infinite factor or top makes one here.
         UNROLL for (int r = 0; r < 2; ++r) {
           slope[r] = fmaf(factor[r], 0, LOG2_E / FIXED_ONE), offset[r] = fmaf(finite_top(r), 0, SHIFT);
@@ -58,16 +59,20 @@ struct Softmax {
       const float decay[2] = {decay_since(0, earlier[0]), decay_since(1, earlier[1])};
       sum[0] *= decay[0], sum[1] *= decay[1];
       rescale(decay);
+    } else if (SUMS && mask.has_holes()) {
+      hide<LOWEST>(tile, mask.shown);
     }
     UNROLL for (int i = 0; i < SCORES; ++i) {
       const int r = row_of(i);
-      const float weight = fast_exp2(fmaf(product(tile[i]), slope[r], offset[r]));
-      // FP8 weights are summed by the tensor cores, once rounded. But with no chain through the loop, ptxas makes
-      // all the conversions before the first exponential instead of in the gaps between them.
-      if (WEIGHT != Dtype::e4m3) sum[r] += weight;
+      float weight = fast_exp2(fmaf(product<INTEGERS>(tile[i]), slope[r], offset[r]));
+      if (SUMS && WEIGHT == Dtype::e4m3) weight = shortened_to_e4m3(weight);
+      // With no chain through the loop, ptxas makes all the conversions before the first exponential instead of in
+      // the gaps between them.
+      if (SUMS) sum[r] += weight;
       else if (i % 4 == 0) sum[0] += weight;
       tile[i] = __float_as_uint(weight);
     }
+    return !SUMS && mask.has_holes() && !unusual;
   }
 
   // The weights as the A operand of their product with V. In FP8 this is where KEY_ORDER comes from.
@@ -83,6 +88,13 @@ struct Softmax {
     }
   }
 
+  // FP8 weights that nothing has summed yet are cleared four at a time.
+  static DEVICE void clear_holes(u32 (&words)[WEIGHT_WORDS], const u32 (&shown)[2]) {
+    if constexpr (!SUMS) {
+      UNROLL for (int w = 0; w < WEIGHT_WORDS; ++w) words[w] &= bytes_from_bits(shown[w % 2] >> w / 2 * 4);
+    }
+  }
+
   // What takes a result that is relative to an earlier top to the present one.
   DEVICE float decay_since(int r, float earlier_top) const { return fast_exp2((earlier_top - finite_top(r)) * LOG2_E); }
 
@@ -90,9 +102,8 @@ struct Softmax {
 
  private:
   // Integer products are replaced by integers, in these units.
-  static constexpr float FIXED_ONE = PRODUCT == Dtype::int8 ? 0x1p15f : 1;
-
-  static DEVICE float product(u32 bits) { return PRODUCT == Dtype::int8 ? float(int(bits)) : __uint_as_float(bits); }
+  static constexpr float FIXED_ONE = INTEGERS ? 0x1p15f : 1;
+  static constexpr u32 LOWEST = INTEGERS ? 0x80000000 : MINUS_INFINITY;  // of all products
 
   // A row that has seen no key has no maximum, and all its weights are exp(-inf - 0).
   DEVICE float finite_top(int r) const { return top[r] == -infinity() ? 0 : top[r]; }
@@ -105,28 +116,24 @@ struct Softmax {
       }
       return max(early, late);
     };
-    if constexpr (PRODUCT == Dtype::int8) return largest([&](int i) { return int(tile[i]); });
+    if constexpr (INTEGERS) return largest([&](int i) { return int(tile[i]); });
     else return largest([&](int i) { return __uint_as_float(tile[i]); });
   }
 
   // The way that suits any tile: masks the scores, raises the tops, and leaves score - top in place of each product.
-  template <class Visible>
-  DEVICE void subtract_tops(u32 (&tile)[SCORES], const float (&factor)[2], Visible visible) {
-    const int first_key = 2 * quad_lane(), limit[2] = {visible(0) - first_key, visible(1) - first_key};
+  template <class TileMask>
+  DEVICE void subtract_tops(u32 (&tile)[SCORES], const float (&factor)[2], const TileMask& mask) {
     UNROLL for (int i = 0; i < SCORES; ++i) {
-      const int r = row_of(i);
-      float score = __fmul_rn(product(tile[i]), factor[r]);
-      // In place: a select makes ptxas keep two copies of the tile, and spill.
-      asm volatile("{.reg .pred hidden; setp.le.s32 hidden, %1, %2; @hidden mov.b32 %0, 0xff800000;}"
-          : "+f"(score) : "r"(limit[r]), "r"(key_of(i)));
-      top[r] = fmaxf(top[r], score), tile[i] = __float_as_uint(score);
+      tile[i] = __float_as_uint(__fmul_rn(product<INTEGERS>(tile[i]), factor[row_of(i)]));
     }
+    mask.apply(tile);
+    UNROLL for (int i = 0; i < SCORES; ++i) top[row_of(i)] = max_nan(top[row_of(i)], __uint_as_float(tile[i]));
     top[0] = max_over<4>(top[0]), top[1] = max_over<4>(top[1]);
     const float base[2] = {finite_top(0), finite_top(1)};
     UNROLL for (int i = 0; i < SCORES; ++i) {
       const float difference = __uint_as_float(tile[i]) - base[row_of(i)];
       // The weight of -128 is exactly zero.
-      if constexpr (PRODUCT == Dtype::int8) tile[i] = rounded(fmaxf(difference, -128), FIXED_ONE) - ROUNDED_ZERO;
+      if constexpr (INTEGERS) tile[i] = rounded(fmaxf(difference, -128), FIXED_ONE) - ROUNDED_ZERO;
       else tile[i] = __float_as_uint(difference);
     }
   }

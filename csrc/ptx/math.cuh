@@ -4,11 +4,17 @@
 
 constexpr float LOG2_E = 1.4426950408889634f;
 constexpr float LN_2 = 0.6931471805599453f;
+constexpr u32 MINUS_INFINITY = 0xff800000;
 
 DEVICE float infinity() { return __uint_as_float(0x7f800000); }
 
 DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
@@ -36,6 +42,21 @@ DEVICE float2 unpack(u32 pair) {
   }
 }
 
+// One element of a mask, and what it adds to a score.
+template <Dtype TYPE>
+struct alignas(bytes_of(TYPE)) Element {
+  u8 bytes[bytes_of(TYPE)];
+
+  DEVICE float value() const {
+    u64 bits = 0;
+    memcpy(&bits, bytes, sizeof(bytes));
+    if constexpr (TYPE == Dtype::boolean) return bits ? 0 : -infinity();
+    else if constexpr (TYPE == Dtype::fp64) return __longlong_as_double(bits);
+    else if constexpr (TYPE == Dtype::fp32) return __uint_as_float(bits);
+    else return unpack<TYPE>(bits).x;
+  }
+};
+
 // Two 16-bit floats, the first in the low half. Whatever is too large, infinity too, becomes the largest finite value.
 template <Dtype TYPE>
 DEVICE u32 pack(float a, float b) {
@@ -57,6 +78,26 @@ DEVICE u32 pack_e4m3(float a, float b, float c, float d) {
       : "=r"(word)
       : "f"(a), "f"(b), "f"(c), "f"(d));
   return word;
+}
+
+// Each of the four lowest bits, spread over a byte.
+DEVICE u32 bytes_from_bits(u32 bits) {
+  u32 bytes;
+  asm("prmt.b32 %0, %1, 0, 0xba98;" : "=r"(bytes) : "r"((bits & 15) * 0x10204080));  // copies each byte's top bit
+  return bytes;
+}
+
+// Exact.
+DEVICE u32 e4m3_pair_to_fp16(u16 pair) {
+  u32 halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+  return halves;
+}
+
+// x with e4m3's four significant bits, by Veltkamp's splitting.
+DEVICE float shortened_to_e4m3(float x) {
+  const float large = __fmul_rn(x, 0x1p20f + 1);
+  return __fsub_rn(large, __fsub_rn(large, x));
 }
 
 // ROUNDED_ZERO plus the integer nearest to x * factor, which must lie within 2^22 of zero. Adding 1.5 * 2^23 leaves

@@ -18,8 +18,9 @@ DEVICE int quad_lane() { return thread() % 4; }
 
 DEVICE bool any_lane(bool condition) { return __any_sync(WHOLE_WARP, condition); }
 
-// Tells the compiler that all lanes hold the same value, which lets it use uniform registers and branches.
-DEVICE int uniform(int x) { return __shfl_sync(WHOLE_WARP, x, 0); }
+// Tells the compiler that all lanes hold the same value, which lets it use uniform registers and branches. A shuffle
+// does not always convince it.
+DEVICE int uniform(int x) { return __reduce_max_sync(WHOLE_WARP, x); }
 
 template <int LANES>
 DEVICE float max_over(float x) {
@@ -27,15 +28,16 @@ DEVICE float max_over(float x) {
   return x;
 }
 
-DEVICE float quad_sum(float x) {
-  x += __shfl_xor_sync(WHOLE_WARP, x, 1);
-  return x + __shfl_xor_sync(WHOLE_WARP, x, 2);
+template <int LANES>
+DEVICE float sum_over(float x) {
+  UNROLL for (int step = 1; step < LANES; step *= 2) x += __shfl_xor_sync(WHOLE_WARP, x, step);
+  return x;
 }
 
 // Stores a row of which lane t of the quad holds word t of every 16 bytes. The quad transposes four words at a time,
-// so that each lane writes 16 adjacent bytes. The whole warp must call it.
+// so that each lane writes a piece of 16 adjacent bytes, if it is among the first `pieces`. The whole warp must call it.
 template <int WORDS>
-DEVICE void store_quad_row(char* row, u32 (&words)[WORDS], bool wanted = true) {
+DEVICE void store_quad_row(char* row, u32 (&words)[WORDS], int pieces = WORDS) {
   const int t = quad_lane();
   UNROLL for (int at = 0; at < WORDS; at += 4) {
     u32* w = words + at;
@@ -48,6 +50,6 @@ DEVICE void store_quad_row(char* row, u32 (&words)[WORDS], bool wanted = true) {
         w[i + step] = upper ? w[i + step] : traded;
       }
     }
-    if (wanted) reinterpret_cast<uint4*>(row)[at + t] = {w[0], w[1], w[2], w[3]};
+    if (at + t < pieces) reinterpret_cast<uint4*>(row)[at + t] = {w[0], w[1], w[2], w[3]};
   }
 }

@@ -50,13 +50,17 @@ struct Wgmma;
 #define WGMMA_D16(i) WGMMA_D4(i), WGMMA_D4(i + 4), WGMMA_D4(i + 8), WGMMA_D4(i + 12)
 #define WGMMA_D_64 WGMMA_D16(0), WGMMA_D16(16)
 #define WGMMA_D_72 WGMMA_D_64, WGMMA_D4(32)
-#define WGMMA_D_128 WGMMA_D_64, WGMMA_D16(32), WGMMA_D16(48)
+#define WGMMA_D_96 WGMMA_D_64, WGMMA_D16(32)
+#define WGMMA_D_104 WGMMA_D_96, WGMMA_D4(48)
+#define WGMMA_D_128 WGMMA_D_96, WGMMA_D16(48)
 #define WGMMA_D_136 WGMMA_D_128, WGMMA_D4(64)
 #define WGMMA_FIVE(a, b, c, d, e) ",%" #a ",%" #b ",%" #c ",%" #d ",%" #e
 #define WGMMA_TEN(t) WGMMA_FIVE(t##0, t##1, t##2, t##3, t##4) WGMMA_FIVE(t##5, t##6, t##7, t##8, t##9)
 #define WGMMA_SLOTS_64 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9" WGMMA_TEN(1) WGMMA_TEN(2) ",%30,%31"
 #define WGMMA_SLOTS_72 WGMMA_SLOTS_64 ",%32,%33,%34,%35"
-#define WGMMA_SLOTS_128 WGMMA_SLOTS_72 ",%36,%37,%38,%39" WGMMA_TEN(4) WGMMA_TEN(5) ",%60,%61,%62,%63"
+#define WGMMA_SLOTS_96 WGMMA_SLOTS_72 ",%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define WGMMA_SLOTS_104 WGMMA_SLOTS_96 ",%48,%49,%50,%51"
+#define WGMMA_SLOTS_128 WGMMA_SLOTS_104 ",%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define WGMMA_SLOTS_136 WGMMA_SLOTS_128 ",%64,%65,%66,%67"
 
 #define WGMMA_ASM(N, ADD, types, operands, ...)                                                       \
@@ -93,5 +97,7 @@ struct Wgmma;
 
 WGMMA_DEFINE(64, 32, 33, 34, 35, 36, 37, 38);
 WGMMA_DEFINE(72, 36, 37, 38, 39, 40, 41, 42);
+WGMMA_DEFINE(96, 48, 49, 50, 51, 52, 53, 54);
+WGMMA_DEFINE(104, 52, 53, 54, 55, 56, 57, 58);
 WGMMA_DEFINE(128, 64, 65, 66, 67, 68, 69, 70);
 WGMMA_DEFINE(136, 68, 69, 70, 71, 72, 73, 74);

@@ -1,7 +1,7 @@
 // A warpgroup's weighted sum of values, laid out like its scores with channels for keys.
 //
 // Hopper adds FP8 products with only 13 bits below the accumulator's leading one, and truncates, so a long sum
-// shrinks. Two things hold that back. Every C::flush_tiles tiles the sum moves to an fp32 total in shared memory.
+// shrinks. Two things hold that back. Every C::flush_keys keys the sum moves to an fp32 total in shared memory.
 // And the weights are summed by the same instruction, against rows of ones, so the divisor shrinks with the sum.
 #pragma once
 #include "attention/softmax.cuh"
@@ -10,13 +10,19 @@
 template <class C>
 struct Accumulator {
   using Shared = Storage<C>;
-  using RowSoftmax = Softmax<KEY_BLOCK, C::score_type, C::value_type>;
   static constexpr bool FP8 = Shared::FP8_VALUES;
-  static constexpr int CHANNELS = C::head_dim / 2, COLUMNS = C::head_dim + (FP8 ? 8 : 0);
-  static constexpr int STEPS = RowSoftmax::WEIGHT_WORDS / 4;
+  static constexpr bool SOFTMAX_SUMS = !FP8 || C::dropout;  // the tensor cores see only the weights that dropout keeps
+  using RowSoftmax = Softmax<C::keys, C::score_type == Dtype::int8 && !C::softcap && !C::alibi, C::value_type, SOFTMAX_SUMS>;
+  static constexpr int CHANNELS = C::value_dim / 2, COLUMNS = C::value_dim + (FP8 ? 8 : 0);
+  static constexpr int STEPS = RowSoftmax::WEIGHT_WORDS / 4, FLUSH_TILES = C::flush_keys / C::keys;
+
+  // The sums of each row's weights. Only FP8 values need that of the kept ones.
+  struct Weights {
+    float all[2], kept[2];
+  };
 
   float sum[COLUMNS / 2] = {};
-  int room = C::flush_tiles;  // tiles until the next flush
+  int room = FLUSH_TILES;  // tiles until the next flush
   bool flushed = false;
 
   // The last LATE_STEPS of the product's STEPS form a group of their own, which `await_early` does not wait for.
@@ -26,9 +32,10 @@ struct Accumulator {
     wgmma_fence();
     UNROLL for (int step = 0; step < STEPS; ++step) {
       if (step > 0 && step == STEPS - LATE_STEPS) wgmma_commit();
-      const bool add = !FP8 || step > 0 || room < C::flush_tiles;
-      Wgmma<COLUMNS>::template run<C::value_type, !FP8>(reinterpret_cast<u32*>(sum), weights + 4 * step,
-                                                       FP8 ? values.columns(step) : values.rows(step), add);
+      const bool add = !FP8 || step > 0 || room < FLUSH_TILES;
+      constexpr int SPLIT = C::value_dim > 128 ? 128 : 0;
+      if constexpr (SPLIT > 0) add_columns<0, SPLIT>(weights, values, step, add);
+      add_columns<SPLIT, COLUMNS - SPLIT>(weights, values, step, add);
     }
     wgmma_commit();
     --room;
@@ -53,27 +60,33 @@ struct Accumulator {
       const Total total(shared);
       UNROLL for (int i = 0; i < CHANNELS; i += 4) total[i] = {sum[i], sum[i + 1], sum[i + 2], sum[i + 3]};
       total[CHANNELS] = {sum[CHANNELS], sum[CHANNELS + 2], softmax.top[0], softmax.top[1]};
-      room = C::flush_tiles, flushed = true;
+      room = FLUSH_TILES, flushed = true;
     }
   }
 
-  // Makes `sum` whole after the last tile, and returns the sum of each row's weights.
-  DEVICE float2 finish(Shared& shared, const RowSoftmax& softmax) {
-    if constexpr (FP8) {
-      add_total(shared, softmax);
-      // The softmax's own sum only paces its loop, but has to be used or the compiler drops it.
-      return {fmaf(softmax.sum[0], 0, sum[CHANNELS]), sum[CHANNELS + 2]};
-    } else {
-      return {quad_sum(softmax.sum[0]), quad_sum(softmax.sum[1])};
+  // Makes `sum` whole after the last tile.
+  DEVICE Weights finish(Shared& shared, const RowSoftmax& softmax) {
+    Weights weights = {};
+    if constexpr (FP8) add_total(shared, softmax), weights.kept[0] = sum[CHANNELS], weights.kept[1] = sum[CHANNELS + 2];
+    UNROLL for (int r = 0; r < 2; ++r) {
+      // Otherwise the softmax's own sum only paces its loop, but has to be used or the compiler drops it.
+      weights.all[r] = SOFTMAX_SUMS ? sum_over<4>(softmax.sum[r]) : fmaf(softmax.sum[0], 0, weights.kept[r]);
     }
+    return weights;
   }
 
  private:
+  template <int FIRST, int COUNT>
+  DEVICE void add_columns(const u32* weights, const typename Shared::Values& values, int step, bool add) {
+    Wgmma<COUNT>::template run<C::value_type, !FP8>(reinterpret_cast<u32*>(sum + FIRST / 2), weights + 4 * step,
+                                                    FP8 ? values.columns(step, FIRST) : values.rows(step, FIRST), add);
+  }
+
   // A thread's total of sum[i] to sum[i + 3]. After the channels come its rows' weights, and the tops they refer to.
   struct Total {
     float4* first;
-    DEVICE explicit Total(Shared& shared) : first(shared.totals + (thread() - GROUP_THREADS)) {}
-    DEVICE float4& operator[](int i) const { return first[i / 4 * Shared::COMPUTING_THREADS]; }
+    DEVICE explicit Total(Shared& shared) : first(shared.totals(thread() / GROUP_THREADS - 1) + thread() % GROUP_THREADS) {}
+    DEVICE float4& operator[](int i) const { return first[i / 4 * GROUP_THREADS]; }
   };
 
   DEVICE void add_total(Shared& shared, const RowSoftmax& softmax) {

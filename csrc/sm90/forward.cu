@@ -3,12 +3,10 @@
 // One thread loads, and each of C::groups warpgroups computes 64 of a tile's queries. Key tiles are visited last
 // first: the masked ones then come at the start, and an attention sink at the end, where it cannot push the other
 // keys' FP8 weights into underflow.
-#include "attention/output.cuh"
-#include "sm90/accumulator.cuh"
 #include "sm90/loader.cuh"
-#include "sm90/queries.cuh"
+#include "sm90/share.cuh"
 
-// One warpgroup's share of one query tile.
+// One warpgroup's way through one query tile. Between any two of the tile's key tiles every warpgroup takes a turn.
 template <class C>
 struct Attention {
   using Shared = Storage<C>;
@@ -22,63 +20,63 @@ struct Attention {
   const Turns<C::groups>& turns;
   const u32 n;    // the tile's place in the query ring
   u32& streamed;  // the next key tile's place in the key and value rings
-  const Work& work = shared.work(n);
-  // Negative if this warpgroup has no share.
-  const int first_query = uniform(work.groups >> turns.group & 1 ? work.first_query + turns.group * GROUP_ROWS : -1);
+  const Share<C> share{p, shared, shared.work(n), turns.group};
   RowSoftmax softmax;
   Accumulator<C> accumulator;
 
-  DEVICE void run(int block_tiles) {
-    const KeyTiles tiles = p.problem.template key_tiles<KEY_BLOCK>(first_query, GROUP_ROWS);
+  DEVICE void run() {
+    const KeyTiles tiles = share.key_tiles();
+    int tile = uniform(share.work.last_tile);
     if (tiles.end > 0) {
-      if (Shared::INT8_SCORES && p.lse) keep_mean_scores();
-      const Queries<C> queries(p, shared.queries(n, turns.group), turns.group);
-      if constexpr (C::queries_in_registers) fence_async_proxy(), __syncwarp(), shared.query_ring.release(n);
-      skip(block_tiles, tiles.end);
-      attend(queries, tiles);
-    } else {
+      const Queries<C> queries = share.prepare_queries(shared.queries(n, turns.group));
+      if constexpr (C::queries_in_registers && !C::totals_replace_queries) release_queries();
+      if constexpr (!Shared::MASK) tile = skip(tile, tiles.end);
+      tile = attend(queries, tiles, tile);
+      turn_before(tile);
+    } else if constexpr (!C::totals_replace_queries) {
       shared.query_ring.release(n);
-      skip(block_tiles, 0);
     }
-    if (first_query >= 0) store();
+    skip(tile, uniform(share.work.first_tile));
+    if (share.first_query >= 0) share.store(accumulator, softmax, tiles.end > 0);
+    if constexpr (C::totals_replace_queries) release_queries();
   }
 
  private:
-  DEVICE void attend(const Queries<C>& queries, KeyTiles tiles) {
-    // An unmasked step takes the largest product for the largest score, which a negative scale makes untrue.
-    const int unmasked_tiles = p.problem.scale < 0 ? 0 : tiles.whole;
+  // From `tile` down. Like `skip`, it returns the first tile that it leaves.
+  DEVICE int attend(const Queries<C>& queries, const KeyTiles& tiles, int tile) {
     u32 weights[RowSoftmax::WEIGHT_WORDS];
-    auto weigh = [&](Scores& scores, int tile, float key_scale, auto rescale) {
-      const float factor[2] = {queries.scale[0] * key_scale, queries.scale[1] * key_scale};
-      auto visible = [&](int r) { return p.problem.visible_keys(query(r)) - tile * KEY_BLOCK; };
-      softmax.step(scores, factor, tile >= unmasked_tiles, visible, rescale);
-      RowSoftmax::pack_weights(scores, weights);
+    auto weigh = [&](Scores& scores, const KeyNote& note, const auto& mask, auto rescale) {
+      float factor[2] = {queries.scale[0] * note.scale, queries.scale[1] * note.scale};
+      share.weigh(scores, factor, mask, softmax, rescale, weights);
     };
 
     Scores first;
-    const float first_scale = await_keys(streamed);
+    KeyNote note = await_keys(streamed, tile);
     queries.start_scores(first, shared.keys(streamed));
+    const auto first_mask = share.tile_mask(tiles, tile, note);
     wgmma_wait<0>(), pin(first), shared.key_ring.release(streamed);
-    weigh(first, tiles.end - 1, first_scale, [](auto) {});
+    weigh(first, note, first_mask, [](auto) {});
+    if constexpr (!Shared::FP8_VALUES) clear_foreign_values(tile);
 
     // Each turn adds the previous tile's values and scores this tile's keys.
     accumulator = {};
     if constexpr (VALUES_EARLY) shared.value_ring.await(streamed);
-    _Pragma("unroll 1") for (int tile = tiles.end - 2; tile >= 0; --tile, ++streamed) {
+    _Pragma("unroll 1") for (tile = note.next; tile >= tiles.begin; tile = note.next, ++streamed) {
       if constexpr (!VALUES_EARLY) shared.value_ring.await(streamed);
       turns.take();
       accumulator.template start_adding<C::late_steps>(weights, shared.values(streamed));
-      const float key_scale = await_keys(streamed + 1);
+      note = await_keys(streamed + 1, tile);
       // The scores take over the weights' registers, all but those of the late steps.
       accumulator.template await_early<C::late_steps>();
       Scores scores;
       queries.start_scores(scores, shared.keys(streamed + 1));
       turns.pass();
       if constexpr (C::late_steps == 0) shared.value_ring.release(streamed);
+      const auto mask = share.tile_mask(tiles, tile, note);
       if constexpr (VALUES_EARLY) shared.value_ring.await(streamed + 1);
       accumulator.await(), pin(scores), shared.key_ring.release(streamed + 1);
       if constexpr (C::late_steps > 0) shared.value_ring.release(streamed);
-      weigh(scores, tile, key_scale, [&](const float(&decay)[2]) { accumulator.rescale(decay); });
+      weigh(scores, note, mask, [&](const float(&decay)[2]) { accumulator.rescale(decay); });
       accumulator.flush_if_due(shared, softmax);
     }
 
@@ -86,53 +84,42 @@ struct Attention {
     if constexpr (!VALUES_EARLY) shared.value_ring.await(streamed);
     accumulator.start_adding(weights, shared.values(streamed));
     accumulator.await(), shared.value_ring.release(streamed++);
+    return tile;
   }
 
-  // Lets go of the key tiles that only other warpgroups see. All of them take one turn a tile, but for the last.
-  DEVICE void skip(int from, int to) {
-    _Pragma("unroll 1") for (int tile = from - 1; tile >= to; --tile, ++streamed) {
-      shared.key_ring.await(streamed), shared.key_ring.release(streamed);
+  // Lets go of the key tiles, from `tile` down to `last`, that only other warpgroups see.
+  DEVICE int skip(int tile, int last) {
+    _Pragma("unroll 1") for (; tile >= last; ++streamed) {
+      tile = await_keys(streamed, tile).next;
+      shared.key_ring.release(streamed);
       shared.value_ring.await(streamed), shared.value_ring.release(streamed);
-      if (tile > 0) turns.take(), turns.pass();
+      turn_before(tile);
     }
+    return tile;
   }
 
-  DEVICE void store() {
-    const float2 totals = accumulator.finish(shared, softmax);
-    const float weight[2] = {totals.x, totals.y};
-    normalize<C::head_dim>(accumulator.sum, weight);
-    if constexpr (Shared::FP8_VALUES) {
-      await_previous_grid();
-      dequantize<C::head_dim>(accumulator.sum, weight, p.values, work.kv_batch_head);
-    }
-    UNROLL for (int r = 0; r < 2; ++r) {
-      const int row = query(r);
-      const bool exists = row < p.problem.q_len;
-      store_row<C::dtype, C::head_dim>(p.out.row(work.batch, work.head, row), accumulator.sum, r, exists);
-      if (p.lse && exists && quad_lane() == 0) {
-        const float lse = softmax.log_sum_exp(r, weight[r]) + (Shared::INT8_SCORES ? mean_score(r) : 0);
-        const i64 batch_head = i64(work.batch) * p.problem.heads + work.head;
-        p.lse[batch_head * p.problem.q_len + row] = weight[r] == 0 ? -infinity() : lse;
-      }
-    }
+  DEVICE void turn_before(int tile) const {
+    if (tile >= uniform(share.work.first_tile)) turns.take(), turns.pass();
   }
 
-  // Removing K's mean takes the same amount from all of a row's scores. Only lse notices.
-  DEVICE void keep_mean_scores() {
-    await_previous_grid();
-    const float* mean = p.keys.mean + i64(work.kv_batch_head) * C::head_dim;
-    const float2 products = Queries<C>::times(shared.queries(n, turns.group), mean);
-    if (quad_lane() == 0) mean_score(0) = products.x * p.problem.scale, mean_score(1) = products.y * p.problem.scale;
-  }
-
-  DEVICE float& mean_score(int r) const { return shared.mean_scores[turns.group * GROUP_ROWS + first_row() + 8 * r]; }
-  DEVICE int query(int r) const { return first_query + first_row() + 8 * r; }
-
-  // Returns the tile's scale.
-  DEVICE float await_keys(u32 at) const {
+  DEVICE KeyNote await_keys(u32 at, int tile) const {
     shared.key_ring.await(at);
-    return Shared::INT8_SCORES ? shared.key_scale(at) : 1;
+    const KeyNote& note = shared.key_note(at);
+    const float scale = C::quantized_keys ? note.scale : 1;
+    if constexpr (Shared::MASK) return {scale, note.next, note.patches};
+    else return {scale, tile - 1, 0};
   }
+
+  // A weight of zero does not cancel a NaN. Only the tile that is visited first can reach past the sequence's end.
+  DEVICE void clear_foreign_values(int tile) const {
+    const Span span = share.work.sequence.keys;
+    const int own = span.length - tile * C::keys;
+    if (!uniform(own < C::keys && span.start + span.length < p.problem.keys.total)) return;
+    shared.value_ring.await(streamed);
+    shared.values(streamed).template clear_from<C::groups>(own, turns.group);
+  }
+
+  DEVICE void release_queries() const { fence_async_proxy(), __syncwarp(), shared.query_ring.release(n); }
 };
 
 template <class C>
@@ -141,9 +128,9 @@ DEVICE void compute(const ForwardParams& p, Storage<C>& shared, int group) {
   u32 streamed = 0;
   for (u32 n = 0;; ++n) {
     shared.query_ring.await(n);
-    const int key_tiles = uniform(shared.work(n).key_tiles);
-    if (key_tiles < 0) return;
-    Attention<C>{p, shared, turns, n, streamed}.run(key_tiles);
+    if (uniform(shared.work(n).groups) == 0) return;
+    Attention<C>{p, shared, turns, n, streamed}.run();
+    __syncwarp();  // or ptxas takes the whole loop to be divergent, and uses no uniform registers
   }
 }
 
@@ -153,9 +140,9 @@ attn_forward(const __grid_constant__ ForwardParams p) {
   static_assert(sizeof(Storage<Config>) <= Config::shared_bytes);
   auto& shared = *reinterpret_cast<Storage<Config>*>(memory);
   shared.init();
-  // Four warpgroups start with 128 registers a thread, and the loading one gives most of its own to the others.
-  static_assert(Config::groups == 3);
-  constexpr int LOADING_REGISTERS = 32, COMPUTING_REGISTERS = 160;
+  // Four warpgroups start with 128 registers a thread, or three with 168. The loading one gives most of its own away.
+  static_assert(Config::groups == 2 || Config::groups == 3);
+  constexpr int LOADING_REGISTERS = Config::groups == 3 ? 32 : 40, COMPUTING_REGISTERS = Config::groups == 3 ? 160 : 232;
   const int group = uniform(threadIdx.x / GROUP_THREADS) - 1;
   if (group < 0) {
     shrink_registers<LOADING_REGISTERS>();

@@ -23,9 +23,7 @@ struct Ring {
 
   // For every reading warp.
   DEVICE void await(u32 n) { filled[n % STAGES].wait(n / STAGES & 1); }
-  DEVICE void release(u32 n) {
-    if (elected()) emptied[n % STAGES].arrive();
-  }
+  DEVICE void release(u32 n) { emptied[n % STAGES].arrive_as_warp(); }
 };
 
 // The computing warpgroups take turns at the tensor cores, so that one's softmax runs beside another's products.

@@ -1,4 +1,5 @@
-// A warpgroup's 64 queries, made ready to multiply keys: for INT8 scores, rotated and rounded with one scale a row.
+// A warpgroup's 64 queries, made ready to multiply keys: if those are quantized, rotated and rounded with one scale a
+// row, unless they were staged so.
 #pragma once
 #include "attention/rotation.cuh"
 #include "sm90/storage.cuh"
@@ -13,20 +14,21 @@ template <class C>
 struct Queries {
   using Shared = Storage<C>;
   static constexpr int STEPS = C::head_dim * bytes_of(C::score_type) / 32;
+  static constexpr bool STAGED = C::query_type == Dtype::int8;
 
   typename Shared::Queries& tile;
   u32 fragments[STEPS][4];  // if C::queries_in_registers; otherwise the operand stays in `tile`
   float scale[2];           // of each row's products
 
-  DEVICE Queries(const ForwardParams& p, typename Shared::Queries& tile, int group) : tile(tile) {
-    scale[0] = scale[1] = p.problem.scale;
+  DEVICE Queries(typename Shared::Queries& tile, const float (&given_scale)[2], int group) : tile(tile) {
+    scale[0] = given_scale[0], scale[1] = given_scale[1];
     const Fragments load{tile};
-    if constexpr (Shared::INT8_SCORES) {
-      const RotatedRows<C::dtype, C::head_dim> rows(load, [](int) { return float4{}; });
+    if constexpr (C::query_type != C::score_type) {
+      const RotatedRows<C::query_type, C::head_dim> rows(load, [](int) { return float4{}; });
       const u32 row = first_row(), t = quad_lane();
       UNROLL for (int r = 0; r < 2; ++r) {
         u32 words[2 * STEPS];
-        scale[r] *= rows.quantize(r, max_over<4>(rows.range(r)), words);
+        scale[r] *= rows.template quantize<C::score_type>(r, max_over<4>(rows.range(r)), words);
         UNROLL for (int b = 0; b < 2 * STEPS; ++b) {
           if constexpr (C::queries_in_registers) fragments[b / 2][b % 2 * 2 + r] = words[b];
           else reinterpret_cast<u32*>(tile.piece(row + 8 * r, b))[t] = words[b];
@@ -38,33 +40,54 @@ struct Queries {
     }
   }
 
-  DEVICE void start_scores(u32 (&scores)[KEY_BLOCK / 2], const typename Shared::Keys& keys) const {
+  DEVICE void start_scores(u32 (&scores)[C::keys / 2], const typename Shared::Keys& keys) const {
     wgmma_fence();
     UNROLL for (int step = 0; step < STEPS; ++step) {
-      Wgmma<KEY_BLOCK>::run<C::score_type>(scores, operand(step), keys.columns(step), step > 0);
+      Wgmma<C::keys>::template run<C::score_type>(scores, operand(step), keys.columns(step), step > 0);
     }
     wgmma_commit();
   }
 
   // A thread's two rows times an fp32 vector. The constructor may overwrite the tile, so this comes first.
-  static DEVICE float2 times(typename Shared::Queries& tile, const float* vector) {
-    const Fragments load{tile};
-    const float2* mine = reinterpret_cast<const float2*>(vector) + quad_lane();
+  static DEVICE float2 times(typename Shared::Queries& tile, const float* vector, int channels) {
+    // The thread's channels of block b, as word i of an A fragment has them.
+    auto pair = [&, mine = reinterpret_cast<const float2*>(vector) + quad_lane()](int b, int i) {
+      return 16 * b + i / 2 * 8 < channels ? mine[8 * b + i / 2 * 4] : float2{};
+    };
     float sum[2] = {0, 0};
-    UNROLL for (int b = 0; b < C::head_dim / 16; ++b) {
-      u32 a[4];
-      load(b, a);
-      UNROLL for (int i = 0; i < 4; ++i) {
-        const float2 x = unpack<C::dtype>(a[i]);
-        const float2 y = mine[8 * b + i / 2 * 4];
-        sum[i % 2] = fmaf(x.x, y.x, fmaf(x.y, y.y, sum[i % 2]));
+    if constexpr (STAGED) {
+      // The vector is rotated too, as two rows: its leading bits, and the rest.
+      auto split = [&](int b, u32(&a)[4]) {
+        UNROLL for (int i = 0; i < 4; i += 2) {
+          const float2 y = pair(b, i), leading = unpack<Dtype::bf16>(a[i] = pack<Dtype::bf16>(y.x, y.y));
+          a[i + 1] = pack<Dtype::bf16>(y.x - leading.x, y.y - leading.y);
+        }
+      };
+      const RotatedRows<Dtype::bf16, C::head_dim> parts(split, [](int) { return float4{}; });
+      const u32 row = first_row(), t = quad_lane();
+      UNROLL for (int i = 0; i < C::head_dim / 8; ++i) {
+        const int b = i / 2, r = i % 2;
+        const u32 codes = reinterpret_cast<const u32*>(tile.piece(row + 8 * r, b))[t];
+        UNROLL for (int c = 0; c < 4; ++c) {
+          sum[r] += static_cast<signed char>(codes >> 8 * c) * ((parts.x[0][b][c] + parts.x[1][b][c]) * parts.UNIT);
+        }
+      }
+    } else {
+      const Fragments load{tile};
+      UNROLL for (int b = 0; b < C::head_dim / 16; ++b) {
+        u32 a[4];
+        load(b, a);
+        UNROLL for (int i = 0; i < 4; ++i) {
+          const float2 x = unpack<C::query_type>(a[i]), y = pair(b, i);
+          sum[i % 2] = fmaf(x.x, y.x, fmaf(x.y, y.y, sum[i % 2]));
+        }
       }
     }
-    return {quad_sum(sum[0]), quad_sum(sum[1])};
+    return {sum_over<4>(sum[0]), sum_over<4>(sum[1])};
   }
 
  private:
-  // Loads channels 16b onward of the warp's rows, as an A fragment.
+  // Loads bytes 32b onward of the warp's rows, as an A fragment.
   struct Fragments {
     typename Shared::Queries& tile;
     const u32 index = thread() % GROUP_THREADS;

@@ -5,16 +5,25 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from ...meta.call import Call
-
 ROWS = "Q3q"
 QUANTIZED = "3Q"  # QuantizedKeys and QuantizedValues alike
+TOKENS = "2Q2i"
+
+Strides = tuple[int, ...]  # of batch, head and token, in elements
 
 
-def rows(call: Call, tensor: Tensor) -> tuple[int, int, int, int]:
-    batch, head, token = call.strides(tensor)
+def pointer(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def rows(tensor: Tensor, strides: Strides) -> tuple[int, int, int, int]:
     size = tensor.element_size()
-    return tensor.data_ptr(), batch * size, head * size, token * size
+    return tensor.data_ptr(), strides[0] * size, strides[1] * size, strides[2] * size
+
+
+def table(tensor: Tensor | None) -> tuple[int, int, int]:
+    """A pointer, and the first two strides in elements."""
+    return (0, 0, 0) if tensor is None else (tensor.data_ptr(), tensor.stride(0), tensor.stride(1))
 
 
 def quantized(form: Iterable[Tensor] | None) -> list[int]:

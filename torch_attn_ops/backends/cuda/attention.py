@@ -11,18 +11,20 @@ from ...jit import driver
 from ...jit.tensor_map import TileLayout, tensor_map
 from ...meta.call import Call, Tensors
 from ...meta.device import Capabilities
-from ...meta.quantized import KEY_BLOCK, key_blocks
+from ...meta.quantized import KEY_BLOCK, stored_width
 from . import arguments
+from .arguments import QUANTIZED, ROWS, TOKENS, Strides, pointer
+from .masks import NO_MASK, summarize
 from .quantize import quantize
 from .schedule import needs_counter, schedule
-from .variants import GROUP_ROWS, forward_variant, load
+from .variants import GROUP_ROWS, Forward, MaskKind, bytes_of, forward_variant, load
 
-_Strides = tuple[int, int, int]
-
-# ForwardParams: three tensor maps, the quantized forms, out, lse, and the schedule's counter; then the rest of the
-# schedule and the problem, which depend on shapes alone.
-_PARAMS = struct.Struct(f"=128s128s128s{2 * arguments.QUANTIZED}{arguments.ROWS}QQ")
-_SHAPES = struct.Struct("=6i5if")
+# ForwardParams, in four runs: what every call has its own addresses for, the rest of the schedule, the problem with
+# its options, and the mask.
+_ADDRESSES = struct.Struct(f"=128s128s128s{2 * QUANTIZED}{ROWS}3Q")
+_SCHEDULE = struct.Struct("=7i4x")
+_OPTIONS = struct.Struct(f"={2 * TOKENS}7if3QQ2q2fQIf")
+_UNBOUNDED = 2**31 - 1
 
 
 class _Plan(NamedTuple):
@@ -32,52 +34,89 @@ class _Plan(NamedTuple):
     blocks: int
     needs_counter: bool
     layouts: tuple[TileLayout, TileLayout, TileLayout]
-    shapes: bytes
+    schedule: bytes
 
 
 def forward(call: Call, device: Capabilities, tensors: Tensors, out: Tensor, lse: Tensor | None) -> None:
-    q, k, v = tensors[:3]
-    plan = _plan(call, device, call.strides(q), call.strides(k), call.strides(v))
-    counter = torch.empty(1, dtype=torch.int32, device=call.device) if plan.needs_counter else None
     stream = arguments.current_stream(call.device)
     with driver.context(call.device.index):
+        # The attention kernel may start before the quantization has ended, so all else that it needs comes first.
+        mask = NO_MASK if tensors.attn_mask is None else summarize(tensors.attn_mask, device, stream)
+        plan = _plan(call, device, tensors.q.stride(), tensors.k.stride(), tensors.v.stride(), mask.kind)
+        counter = torch.empty(1, dtype=torch.int32, device=call.device) if plan.needs_counter else None
         if counter is not None:
             driver.zero_word(counter.data_ptr(), stream)
-        keys, values = (None, None) if call.precision == "exact" else quantize(call, device, k, v)
-        params = _PARAMS.pack(
-            tensor_map(plan.layouts[0], q.data_ptr()),
-            tensor_map(plan.layouts[1], (k if keys is None else keys.data).data_ptr()),
-            tensor_map(plan.layouts[2], (v if values is None else values.data).data_ptr()),
+        quantizes = call.precision != "exact" and not call.staged
+        queries, keys, values = (None, *quantize(call, device, tensors)) if quantizes else tensors.staged or 3 * (None,)
+        params = _ADDRESSES.pack(
+            tensor_map(plan.layouts[0], tensors.q.data_ptr()),
+            tensor_map(plan.layouts[1], (tensors.k if keys is None else keys.data).data_ptr()),
+            tensor_map(plan.layouts[2], (tensors.v if values is None else values.data).data_ptr()),
             *arguments.quantized(keys),
             *arguments.quantized(values),
-            *arguments.rows(call, out),
-            0 if lse is None else lse.data_ptr(),
-            0 if counter is None else counter.data_ptr(),
+            *arguments.rows(out, call.strides(out)),
+            pointer(lse),
+            0 if queries is None else queries.scale.data_ptr(),
+            pointer(counter),
         )
-        plan.kernel.launch(plan.blocks, params + plan.shapes, stream, dependent=keys is not None)
+        options = _options(call, tensors) if call.options else _plain_options(call)
+        plan.kernel.launch(plan.blocks, params + plan.schedule + options + mask.packed, stream, dependent=quantizes)
+
+
+def _options(call: Call, tensors: Tensors) -> bytes:
+    return _OPTIONS.pack(
+        *(pointer(tensors.cu_seqlens_q), pointer(tensors.seqused_q), call.batch, call.q_len),
+        *(pointer(tensors.cu_seqlens_k), pointer(tensors.seqused_k), call.batch, call.k_len),
+        *(call.heads, call.kv_heads, call.head_dim, call.value_dim),
+        *(_UNBOUNDED if side is None else side for side in call.reach),
+        *(call.align == "bottom_right", call.softmax_scale),
+        *(pointer(tensors.sinks), pointer(tensors.q_descale), pointer(tensors.k_descale)),
+        *(*arguments.table(tensors.alibi_slopes), call.softcap, call.softcap and 1 / call.softcap),
+        *(pointer(tensors.seed), call.dropout_threshold << 16, 1 / (1 - call.dropout_p)),
+    )
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(call: Call, device: Capabilities, q_strides: _Strides, k_strides: _Strides, v_strides: _Strides) -> _Plan:
-    variant = forward_variant(call)
+def _plain_options(call: Call) -> bytes:
+    return _options(call, Tensors(*3 * [torch.empty(0, device="meta")]))
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(call: Call, device: Capabilities, q: Strides, k: Strides, v: Strides, mask: MaskKind) -> _Plan:
+    variant = forward_variant(call, mask)
     kernel = load(variant, "attn_forward", device, 128 * (variant.groups + 1), variant.shared_bytes)
-    dim, blocks = call.head_dim, key_blocks(call.k_len)
-
-    def as_given(heads: int, length: int, strides: _Strides, tile_rows: int) -> TileLayout:
-        return TileLayout(2, (dim, length, heads, call.batch), strides[::-1], (64, tile_rows, 1, 1))
-
-    def quantized(tile_rows: int, row_bytes: int) -> TileLayout:
-        head_bytes = blocks * tile_rows * row_bytes
-        sizes = row_bytes, blocks * tile_rows, call.kv_heads, call.batch
-        return TileLayout(1, sizes, (row_bytes, head_bytes, call.kv_heads * head_bytes), (row_bytes, tile_rows, 1, 1))
-
-    int8, fp8 = variant.score_type == "int8", variant.value_type == "e4m3"
-    layouts = (
-        as_given(call.heads, call.q_len, q_strides, GROUP_ROWS),
-        quantized(KEY_BLOCK, dim) if int8 else as_given(call.kv_heads, call.k_len, k_strides, KEY_BLOCK),
-        quantized(dim, KEY_BLOCK) if fp8 else as_given(call.kv_heads, call.k_len, v_strides, KEY_BLOCK),
-    )
     order = schedule(call, device, variant)
-    reach = call.diagonal if call.is_causal else call.k_len
-    shapes = _SHAPES.pack(*order, call.heads, call.kv_heads, call.q_len, call.k_len, reach, call.softmax_scale)
-    return _Plan(kernel, min(order.jobs, device.multiprocessors), needs_counter(call, device, order), layouts, shapes)
+    layouts, blocks = _layouts(call, variant, q, k, v), min(order.jobs, device.multiprocessors)
+    return _Plan(kernel, blocks, needs_counter(call, device, order), layouts, _SCHEDULE.pack(*order))
+
+
+def _layouts(
+    call: Call, variant: Forward, q: Strides, k: Strides, v: Strides
+) -> tuple[TileLayout, TileLayout, TileLayout]:
+    """Of the operands, from the strides of the call's own tensors. Each box is one panel of a Tile."""
+    batch, kv_heads, blocks = call.key_extent.blocks
+
+    def tiled(item: int, heads: int, shape: tuple[int, int], strides: Strides, tile: tuple[int, int]) -> TileLayout:
+        span = 64 if tile[1] * item <= 64 else 128
+        return TileLayout(item, (*shape[::-1], heads, batch), strides[::-1], (span // item, tile[0], 1, 1))
+
+    def as_given(strides: Strides, heads: int, shape: tuple[int, int], tile: tuple[int, int]) -> TileLayout:
+        return tiled(call.dtype.itemsize, heads, shape, call.in_order(strides), tile)
+
+    def form(name: str, strides: Strides, heads: int, shape: tuple[int, int], tile: tuple[int, int]) -> TileLayout:
+        size = shape[0] * shape[1]
+        return tiled(1, heads, shape, (*(strides[:2] if name in call.staged else (heads * size, size)), shape[1]), tile)
+
+    q_tile, k_tile = (GROUP_ROWS, variant.head_dim), (variant.keys, variant.head_dim)
+    value_rows = blocks * stored_width(call.value_dim)
+    return (
+        form("q", q, call.heads, (call.q_len, variant.head_dim), q_tile)
+        if "q" in call.staged
+        else as_given(q, call.heads, (call.q_len, call.head_dim), q_tile),
+        form("k", k, kv_heads, (blocks * KEY_BLOCK, variant.head_dim), k_tile)
+        if variant.quantized_keys
+        else as_given(k, kv_heads, (call.k_len, call.head_dim), k_tile),
+        form("v", v, kv_heads, (value_rows, KEY_BLOCK), (variant.value_dim, variant.keys))
+        if bytes_of(variant.value_type) == 1
+        else as_given(v, kv_heads, (call.k_len, call.value_dim), (variant.keys, variant.value_dim)),
+    )

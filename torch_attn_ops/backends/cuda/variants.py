@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple
 
 import torch
 
@@ -14,9 +14,19 @@ from ...jit.driver import Kernel, context
 from ...jit.nvrtc import Program
 from ...meta.call import Call
 from ...meta.device import Capabilities
+from ...meta.quantized import stored_width
+from ...meta.staging import Staging
+from .tiles import SHARED_BYTES, forward_tiles, tile_dim
 
-Dtype = Literal["fp16", "bf16", "int8", "e4m3"]
-DTYPES: dict[torch.dtype, Dtype] = {torch.float16: "fp16", torch.bfloat16: "bf16"}
+Dtype = Literal["none", "boolean", "int8", "e4m3", "fp16", "bf16", "fp32", "fp64"]
+DTYPES: dict[torch.dtype, Dtype] = {
+    torch.bool: "boolean",
+    torch.float8_e4m3fn: "e4m3",
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.float32: "fp32",
+    torch.float64: "fp64",
+}
 GROUP_ROWS = 64  # queries that one warpgroup computes
 
 
@@ -41,52 +51,118 @@ class Probe(Variant):
 
 
 @dataclass(frozen=True)
+class Summarize(Variant):
+    file = "attention/summarize.cu"
+
+    mask_type: Dtype
+
+
+@dataclass(frozen=True)
 class Quantize(Variant):
-    file = "attention/quantize.cu"
+    file = "quantize/passes.cu"
 
     dtype: Dtype
-    head_dim: int
-    quantize_values: bool
+    key_width: int  # 0 if there are only values
+    value_width: int  # 0 if there are only keys
+    shares: bool  # a tensor says which keys count
+    code_type: Dtype = "int8"  # of the keys
+    packed: bool = False
+    queries: bool = False  # stand in for the keys
+    norm: bool = False
+    rotary: bool = False
+    interleaved: bool = False
     most_chunks: int = 16  # that the first pass cuts a head into; every block of the second reads them all
+
+
+class MaskKind(NamedTuple):
+    mask_type: Dtype = "none"
+    key_mask: bool = False  # it has one row
+    mask_pairs: bool = False  # its entries can be loaded two at a time
 
 
 @dataclass(frozen=True)
 class Forward(Variant):
+    """Causality, windows, lengths and sinks cost the inner loop nothing, so every variant takes them."""
+
     file = "sm90/forward.cu"
 
-    dtype: Dtype
-    head_dim: int
+    dtype: Dtype  # of the output
+    query_type: Dtype  # of Q in memory
     score_type: Dtype  # of Q and K in their product
     value_type: Dtype  # of P and V in theirs
-    stages: int  # key and value tiles in shared memory
+    quantized_keys: bool  # K is read in its quantized form
+    head_dim: int
+    value_dim: int
+    packed: bool
+    softcap: bool
+    alibi: bool
+    dropout: bool
+    # The fields of MaskKind, and those of Tiles.
+    mask_type: Dtype
+    key_mask: bool
+    mask_pairs: bool
+    stages: int
     query_stages: int
     queries_in_registers: bool
-    late_steps: int  # of the product with V that may still run when the next scores start; each holds 4 registers
-    groups: int = 3  # computing warpgroups
-    flush_tiles: int = 4  # key tiles that the FP8 accumulator adds before it moves to fp32
-    shared_bytes: int = 227 * 1024  # one block has a multiprocessor to itself
+    late_steps: int
+    groups: int
+    keys: int
+    totals_replace_queries: bool
+    flush_keys: int = 512  # that the FP8 accumulator adds before it moves to fp32
+    shared_bytes: int = SHARED_BYTES
 
 
-# (precision, head size): stages, query_stages, queries_in_registers, late_steps
-_TILES = {
-    ("exact", 64): (4, 2, True, 4),
-    ("int8", 64): (4, 2, True, 2),
-    ("int8_fp8", 64): (4, 2, True, 4),
-    ("exact", 128): (2, 2, False, 0),
-    ("int8", 128): (2, 2, False, 1),
-    ("int8_fp8", 128): (2, 1, False, 0),
-}
+def bytes_of(dtype: Dtype) -> int:
+    """Of an operand of a product."""
+    return 1 if dtype in ("int8", "e4m3") else 2
 
 
-def forward_variant(call: Call) -> Forward:
-    dtype = DTYPES[call.dtype]
-    score_type: Dtype = dtype if call.precision == "exact" else "int8"
-    value_type: Dtype = "e4m3" if call.precision == "int8_fp8" else dtype
-    return Forward(dtype, call.head_dim, score_type, value_type, *_TILES[call.precision, call.head_dim])
+def forward_variant(call: Call, mask: MaskKind) -> Forward:
+    given, out = DTYPES[call.dtype], DTYPES[call.out_dtype]
+    score_type = given if call.precision == "exact" else _code_type(call)
+    value_type = "e4m3" if call.fp8_values else given
+    quantized_keys = score_type != given
+    head_dim = stored_width(call.head_dim) if quantized_keys else tile_dim(call.head_dim)
+    value_dim = tile_dim(call.value_dim)
+    return Forward(
+        dtype=out,
+        query_type="int8" if "q" in call.staged else given,
+        score_type=score_type,
+        value_type=value_type,
+        quantized_keys=quantized_keys,
+        head_dim=head_dim,
+        value_dim=value_dim,
+        packed=call.layout == "packed",
+        softcap=call.softcap > 0,
+        alibi="alibi_slopes" in call.options,
+        dropout=call.dropout_p > 0,
+        **mask._asdict(),
+        **forward_tiles(bytes_of(score_type), bytes_of(value_type), head_dim, value_dim)._asdict(),
+    )
 
 
-def quantize_variant(call: Call) -> Quantize:
-    return Quantize(DTYPES[call.dtype], call.head_dim, quantize_values=call.precision == "int8_fp8")
+def quantize_variant(call: Call, shares: bool) -> Quantize:
+    key_width = 0 if call.dtype == torch.float8_e4m3fn else stored_width(call.head_dim)
+    value_width = stored_width(call.value_dim) if call.fp8_values else 0
+    return Quantize(DTYPES[call.dtype], key_width, value_width, shares, _code_type(call), call.layout == "packed")
+
+
+def staging_variant(staging: Staging, shares: bool) -> Quantize:
+    width = stored_width(staging.dim)
+    return Quantize(
+        DTYPES[staging.dtype],
+        key_width=0 if staging.role == "v" else width,
+        value_width=width if staging.role == "v" else 0,
+        shares=shares,
+        queries=staging.role == "q",
+        norm=staging.norm_eps is not None,
+        rotary=staging.rotary_dim > 0,
+        interleaved=staging.rotary_dim > 0 and staging.interleaved,
+    )
+
+
+def _code_type(call: Call) -> Dtype:
+    return "e4m3" if call.precision == "fp8" else "int8"
 
 
 @functools.cache

@@ -1,0 +1,106 @@
+// Reads K or V, eight channels a thread. Keys that are being staged are normalized and turned on the way.
+#pragma once
+#include "ptx/mma.cuh"
+#include "ptx/warp.cuh"
+#include "quantize/parts.cuh"
+
+// The type of the pieces that a Source gives.
+constexpr Dtype PIECE_TYPE = Config::dtype == Dtype::e4m3 ? Dtype::fp16 : Config::dtype;
+
+DEVICE void unpack_piece(uint4 piece, float (&x)[8]) {
+  const u32 pairs[4] = {piece.x, piece.y, piece.z, piece.w};
+  UNROLL for (int c = 0; c < 8; c += 2) {
+    const float2 pair = unpack<PIECE_TYPE>(pairs[c / 2]);
+    x[c] = pair.x, x[c + 1] = pair.y;
+  }
+}
+
+template <bool VALUES>
+struct Source {
+  static constexpr int STORED = VALUES ? Config::value_width : Config::key_width, PIECES = STORED / 8;
+  static constexpr int LANES = PIECES > 16 ? 32 : PIECES, ROWS_AT_ONCE = THREADS / LANES;
+  static constexpr bool PLAIN = Config::dtype != Dtype::e4m3 && !Config::norm && !Config::rotary;
+
+  // The spare piece in each row keeps a column's rows in different banks.
+  using Block = uint4[KEY_BLOCK][PIECES + 1];
+
+  const QuantizeParams& p;
+  const Part& part;
+  const int dim = VALUES ? p.value_dim : p.key_dim, piece = threadIdx.x % LANES, row = threadIdx.x / LANES;
+
+  // Keys past the sequence's end, and channels past the last, are zero.
+  DEVICE uint4 load(int key) const {
+    if (!exists(key)) return {};
+    if constexpr (Config::dtype != Dtype::e4m3) return __ldg(reinterpret_cast<const uint4*>(address(key)));
+    const ushort4 pairs = __ldg(reinterpret_cast<const ushort4*>(address(key)));
+    return {e4m3_pair_to_fp16(pairs.x), e4m3_pair_to_fp16(pairs.y), e4m3_pair_to_fp16(pairs.z), e4m3_pair_to_fp16(pairs.w)};
+  }
+
+  // For the whole warp.
+  DEVICE uint4 prepared(uint4 loaded, int key) const {
+    if constexpr (!Config::norm && !Config::rotary) return loaded;
+    float x[8];
+    unpack_piece(loaded, x);
+    if constexpr (Config::norm) normalize(x);
+    if constexpr (Config::rotary) turn(x, min(key, part.span.length - 1));
+    auto pair = [&](int c) { return pack<PIECE_TYPE>(x[c], x[c + 1]); };
+    return exists(key) ? uint4{pair(0), pair(2), pair(4), pair(6)} : uint4{};
+  }
+
+  // It has arrived after await_copies and a barrier.
+  DEVICE void start_loading(Block& block) const {
+    constexpr int STEPS = KEY_BLOCK / ROWS_AT_ONCE;
+    const int first = part.index * KEY_BLOCK + row;
+    uint4 loaded[STEPS];
+    UNROLL for (int i = 0; i < STEPS; ++i) loaded[i] = PLAIN ? uint4{} : load(first + i * ROWS_AT_ONCE);
+    UNROLL for (int i = 0; i < STEPS; ++i) {
+      const int key = first + i * ROWS_AT_ONCE;
+      const uint4 ready = prepared(loaded[i], key);
+      if (piece >= PIECES) continue;
+      uint4& destination = block[row + i * ROWS_AT_ONCE][piece];
+      if constexpr (PLAIN) copy_async(&destination, address(key), exists(key));
+      else destination = ready;
+    }
+  }
+
+ private:
+  DEVICE bool exists(int key) const { return key < part.span.length && 8 * piece < dim; }
+
+  DEVICE const char* address(int key) const {
+    return (VALUES ? p.v : p.k).row(part.batch, part.head, part.span.start + key) + 8 * bytes_of(Config::dtype) * piece;
+  }
+
+  template <int COUNT>
+  static DEVICE void load_floats(const float* source, float (&x)[COUNT]) {
+    UNROLL for (int c = 0; c < COUNT; c += 4) {
+      const float4 four = __ldg(reinterpret_cast<const float4*>(source + c));
+      x[c] = four.x, x[c + 1] = four.y, x[c + 2] = four.z, x[c + 3] = four.w;
+    }
+  }
+
+  DEVICE void normalize(float (&x)[8]) const {
+    float squares = 0, weight[8] = {1, 1, 1, 1, 1, 1, 1, 1};
+    UNROLL for (int c = 0; c < 8; ++c) squares = fmaf(x[c], x[c], squares);
+    const float factor = rsqrtf(fmaf(sum_over<LANES>(squares), 1.f / dim, p.norm_eps));
+    if (p.norm_weight.data && 8 * piece < dim) load_floats(p.norm_weight.row(0, part.head) + 8 * piece, weight);
+    UNROLL for (int c = 0; c < 8; ++c) x[c] = x[c] * factor * weight[c];
+  }
+
+  DEVICE void turn(float (&x)[8], int key) const {
+    constexpr int ANGLES = Config::interleaved ? 4 : 8;
+    const int half = p.rotary_dim / 16;  // in pieces
+    const bool second_half = !Config::interleaved && piece >= half;
+    float other[8], cos[ANGLES], sin[ANGLES];
+    UNROLL for (int c = 0; c < 8; ++c) {
+      const int lane = second_half ? piece - half : piece + half;
+      other[c] = Config::interleaved ? x[c ^ 1] : __shfl_sync(WHOLE_WARP, x[c], lane, LANES);
+    }
+    if (piece >= 2 * half) return;
+    const int first_angle = ANGLES * (second_half ? piece - half : piece);
+    load_floats(p.cos.row(part.batch, key) + first_angle, cos), load_floats(p.sin.row(part.batch, key) + first_angle, sin);
+    UNROLL for (int c = 0; c < 8; ++c) {
+      const int angle = c * ANGLES / 8;
+      x[c] = fmaf(x[c], cos[angle], (second_half || (Config::interleaved && c % 2) ? other[c] : -other[c]) * sin[angle]);
+    }
+  }
+};

@@ -1,0 +1,151 @@
+// One warpgroup's share of a query tile: where its rows lie, and what happens to their scores and their output.
+#pragma once
+#include "attention/output.cuh"
+#include "ptx/grid.cuh"
+#include "sm90/accumulator.cuh"
+#include "sm90/queries.cuh"
+
+template <class C>
+struct Share {
+  using Shared = Storage<C>;
+  using RowSoftmax = typename Accumulator<C>::RowSoftmax;
+  using Scores = u32[RowSoftmax::SCORES];
+
+  const ForwardParams& p;
+  Shared& shared;
+  const Work& work;
+  const int group;
+  // Negative if this warpgroup has no share.
+  const int first_query = uniform(work.groups >> group & 1 ? work.first_query + group * GROUP_ROWS : -GROUP_ROWS);
+
+  DEVICE int query(int r) const { return first_query + first_row() + 8 * r; }
+
+  DEVICE KeyTiles key_tiles() const {
+    KeyTiles tiles = work.sequence.key_tiles<C::keys>(first_query, first_query + GROUP_ROWS);
+    if (Shared::MASK && tiles.end > 0) {
+      // Which of its own tiles the mask leaves it is not known, so it goes along with the others.
+      tiles.begin = work.first_tile, tiles.end = work.last_tile < work.first_tile ? 0 : work.last_tile + 1;
+    }
+    // Only the softmax's general way suits a negative scale, under which the largest product is the least score.
+    return {uniform(tiles.begin), uniform(tiles.end), uniform(tiles.whole_begin), uniform(scale() < 0 ? 0 : tiles.whole)};
+  }
+
+  DEVICE Queries<C> prepare_queries(typename Shared::Queries& tile) const {
+    const Span span = work.sequence.queries;
+    // Rows vote on how to round, so those outside the sequence must not depend on what lies there.
+    if (uniform(span.length < first_query + GROUP_ROWS && span.start + span.length < p.problem.queries.total)) {
+      tile.template clear_from<C::groups>(span.length - first_query, group);
+    }
+    float scales[2] = {scale(), scale()};
+    if constexpr (Queries<C>::STAGED) {
+      UNROLL for (int r = 0; r < 2; ++r) scales[r] *= query(r) < span.length ? p.query_scales[row_index(r)] : 0;
+    }
+    // Removing K's mean takes the same amount from all of a row's scores, which a plain softmax does not notice.
+    if (C::quantized_keys && (C::softcap || p.lse || p.sinks)) {
+      await_previous_grid();
+      const int channels = p.problem.head_dim;
+      const float2 products = Queries<C>::times(tile, p.keys.mean + kv_head_index() * channels, channels);
+      if (quad_lane() == 0) mean_score(0) = products.x * scales[0], mean_score(1) = products.y * scales[1];
+      __syncwarp();
+    }
+    return {tile, scales, group};
+  }
+
+  // What hides or biases the scores of one key tile, as Softmax::step takes it.
+  struct TileMask {
+    const Share& share;
+    int first_key;
+    bool is_whole;
+    u32 patch;
+    u32 shown[2];
+
+    DEVICE bool general() const { return !is_whole || (C::mask_type != Dtype::boolean && patch & BIASED); }
+    DEVICE bool has_holes() const { return patch & HOLES; }
+
+    DEVICE void apply(Scores& scores) const {
+      const int query = share.query(0);
+      if constexpr (Shared::MASK && C::mask_type != Dtype::boolean) {
+        if (patch & (HOLES | BIASED)) {
+          share.p.mask.template add<C::mask_type, C::mask_pairs>(share.work.mask, scores, query, first_key);
+        }
+      }
+      const Sequence& sequence = share.work.sequence;
+      u32 visible[2];
+      UNROLL for (int r = 0; r < 2; ++r) {
+        visible[r] = keys_below(sequence.end_key(query + 8 * r) - first_key) &
+                     ~keys_below(sequence.first_key(query + 8 * r) - first_key);
+        if (C::mask_type == Dtype::boolean && has_holes()) visible[r] &= shown[r];
+      }
+      hide<MINUS_INFINITY>(scores, visible);
+    }
+  };
+
+  DEVICE TileMask tile_mask(const KeyTiles& tiles, int tile, const KeyNote& note) const {
+    TileMask mask{*this, tile * C::keys, tiles.is_whole(tile), Shared::MASK ? note.patches >> 8 * group : 0, {}};
+    if (mask.has_holes()) {
+      mask.shown[0] = p.mask.shown_keys(work.mask, C::key_mask ? 0 : query(0), mask.first_key);
+      mask.shown[1] = C::key_mask ? mask.shown[0] : p.mask.shown_keys(work.mask, query(1), mask.first_key);
+    }
+    return mask;
+  }
+
+  // From a tile of products, each of which stands for a score once multiplied by its row's factor, to their weights.
+  template <class Rescale>
+  DEVICE void weigh(Scores& tile, float (&factor)[2], const TileMask& mask, RowSoftmax& softmax, Rescale rescale,
+                    u32 (&weights)[RowSoftmax::WEIGHT_WORDS]) const {
+    constexpr bool INTEGERS = C::score_type == Dtype::int8;
+    if constexpr (C::softcap) {
+      const float removed[2] = {C::quantized_keys ? mean_score(0) : 0, C::quantized_keys ? mean_score(1) : 0};
+      p.terms.template cap<INTEGERS, C::quantized_keys>(tile, factor, removed);
+    }
+    if constexpr (C::alibi) {
+      add_alibi<INTEGERS && !C::softcap>(tile, factor, work.slope, query(0) + work.sequence.diagonal - mask.first_key);
+    }
+    const bool holes_left = softmax.step(tile, factor, mask, rescale);
+    if constexpr (C::dropout) p.dropout.apply(tile, work.index, work.head, query(0), mask.first_key);
+    RowSoftmax::pack_weights(tile, weights);
+    if (holes_left) RowSoftmax::clear_holes(weights, mask.shown);
+  }
+
+  DEVICE void store(Accumulator<C>& accumulator, const RowSoftmax& softmax, bool attended) const {
+    const Span span = work.sequence.queries;
+    const typename Accumulator<C>::Weights weights = accumulator.finish(shared, softmax);
+    float factor[2], mass[2];
+    bool empty[2];
+    UNROLL for (int r = 0; r < 2; ++r) {
+      empty[r] = weights.all[r] == 0 || query(r) >= span.length;
+      float share = C::dropout ? p.dropout.gain : 1;
+      if (p.lse || p.sinks) {
+        const float removed = C::quantized_keys && !C::softcap ? mean_score(r) : 0;
+        float lse = empty[r] ? -infinity() : softmax.log_sum_exp(r, weights.all[r]) + removed;
+        if (p.sinks) share *= add_sink(lse, p.sinks[work.head]);
+        if (p.lse && query(r) < span.rows && quad_lane() == 0) p.lse[row_index(r)] = lse;
+      }
+      factor[r] = __fdividef(share, weights.all[r]);
+      mass[r] = C::dropout ? weights.kept[r] * factor[r] : share;
+    }
+    scale_rows<C::value_dim>(accumulator.sum, factor);
+    if (Shared::FP8_VALUES && attended) {
+      await_previous_grid();
+      dequantize<C::value_dim>(accumulator.sum, mass, p.values, kv_head_index(), p.problem.value_dim);
+    }
+    if (any_lane(empty[0] | empty[1])) {
+      UNROLL for (int i = 0; i < C::value_dim / 2; ++i) accumulator.sum[i] = empty[row_of(i)] ? 0 : accumulator.sum[i];
+    }
+    UNROLL for (int r = 0; r < 2; ++r) {
+      const int row = query(r), channels = row < span.rows ? p.problem.value_dim : 0;
+      store_row<C::dtype, C::value_dim>(p.out.row(work.batch, work.head, span.start + row), accumulator.sum, r, channels);
+    }
+  }
+
+ private:
+  DEVICE float scale() const { return C::query_type == Dtype::e4m3 ? work.scale : p.problem.scale; }
+  DEVICE float& mean_score(int r) const { return shared.mean_scores[group * GROUP_ROWS + first_row() + 8 * r]; }
+  DEVICE i64 kv_head_index() const { return i64(work.index) * p.problem.kv_heads + work.kv_head; }
+
+  // In a contiguous (batch, heads, queries) tensor.
+  DEVICE i64 row_index(int r) const {
+    const i64 head = i64(work.batch) * p.problem.heads + work.head;
+    return head * p.problem.queries.total + work.sequence.queries.start + query(r);
+  }
+};
