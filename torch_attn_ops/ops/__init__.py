@@ -1,5 +1,6 @@
 """The public ops: thin composites, as SDPA is, over the few opaque ops of `inner`."""
 
+from . import probabilities as probabilities  # registers a private op, which stored programs may hold
 from .attention import flash, flash_with_lse, fp8, fp8_with_lse, sage, sage_out, sage_with_lse
 from .explanation import explain
 from .merging import merge

@@ -1,4 +1,4 @@
-"""A private op for FlashAttention's `return_attn_probs`. Only the torch back end has it; dropout's mask is everyone's."""
+"""A private op for FlashAttention's `return_attn_probs`. The torch back end serves it on every device."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -40,7 +40,7 @@ def with_probabilities(
         longest: for packed sequences, Sq and Sk.
         options: the inner ops' `Arguments`, without the seed.
     """
-    q, k, v = autocast(inputs, options)
+    q, k, v = autocast(dict(zip("qkv", inputs, strict=True)), options).values()
     # Drawn as the public ops draw it, so that asking for the probabilities does not change the output.
     options["seed"] = torch.randint(2**62, (1,), device=q.device)
     out, lse = inner.forward(q, k, v, True, **options)

@@ -1,0 +1,110 @@
+"""What the FlashAttention interfaces share: their arguments as the ops' options, and their results."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import ops
+from ..ops.probabilities import with_probabilities
+
+Window = Sequence[int] | Tensor
+Options = dict[str, Any]
+
+
+def common(softmax_scale: float | None, causal: bool, window_size: Window, softcap: float) -> Options:
+    sides = window_size.tolist() if isinstance(window_size, Tensor) else window_size
+    # Any negative side is unbounded there. Leaving the default out keeps a call on the ops' short path.
+    whole = not isinstance(window_size, Tensor) and len(sides) == 2 and all(_unbounded(side) for side in sides)
+    window = None if whole else [max(int(side), -1) for side in sides]
+    return {
+        "tensor_layout": "NHD",
+        "scale": softmax_scale,
+        "is_causal": causal,
+        "window_size": window,
+        "softcap": softcap,
+    }
+
+
+def _unbounded(side: object) -> bool:
+    return isinstance(side, int) and side < 0
+
+
+def unstack(name: str, stacked: Tensor, packed: bool = False) -> tuple[Tensor, ...]:
+    """The views of "qkv" or "kv", which has one entry for each letter on the dimension before the heads."""
+    if stacked.ndim != (4 if packed else 5) or stacked.shape[-3] != len(name):
+        form = f"({'total' if packed else 'batch, tokens'}, {len(name)}, heads, dim)"
+        raise ValueError(f"{name} has shape {tuple(stacked.shape)}; it must be {form}")
+    return stacked.unbind(-3)
+
+
+def descales_for(q: Tensor, **descales: Tensor | None) -> Options:
+    """The options for q's, k's and v's descales, given in that order under the caller's names."""
+    if q.dtype == torch.float8_e4m3fn:
+        return dict(zip(("q_descale", "k_descale", "v_descale"), descales.values(), strict=True))
+    for name, descale in descales.items():
+        if descale is not None:
+            raise ValueError(f"{name} is given, but q has dtype {q.dtype}; descales go with torch.float8_e4m3fn only")
+    return {}
+
+
+def attend(fp8: bool, inputs: Sequence[Tensor], options: Options, with_lse: bool) -> Any:
+    if with_lse:
+        return (ops.fp8_with_lse if fp8 else ops.flash_with_lse)(*inputs, **options)
+    return (ops.fp8 if fp8 else ops.flash)(*inputs, **options)
+
+
+def version_2(
+    inputs: Sequence[Tensor],
+    tail: tuple[float, float | None, bool, Window, float, Tensor | None, bool],
+    return_attn_probs: bool,
+    *,
+    packing: tuple[Tensor, Tensor, int, int] | None = None,
+    block_table: Tensor | None = None,
+    fp8: Options | None = None,
+) -> Any:
+    """A FlashAttention 2 call. `tail` runs from dropout_p to deterministic; `fp8` picks that family, with descales."""
+    if block_table is not None:
+        raise NotImplementedError("block_table is given, but paged keys and values are not supported; it must be None")
+    dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic = tail
+    options = common(softmax_scale, causal, window_size, softcap)
+    options.update(fp8 or {}, dropout_p=dropout_p, alibi_slopes=alibi_slopes, deterministic=deterministic)
+    if packing is not None:
+        options.update(cu_seqlens_q=packing[0], cu_seqlens_k=packing[1])
+    if not return_attn_probs:
+        return attend(fp8 is not None, inputs, options, with_lse=False)
+    if dropout_p:
+        longest = None if packing is None else (int(packing[2]), int(packing[3]))
+        out, lse, probs = with_probabilities(inputs, longest, precision="exact" if fp8 is None else "fp8", **options)
+    else:
+        out, lse = attend(fp8 is not None, inputs, options, with_lse=True)
+        probs = out.new_empty(0)
+    return out, lse.masked_fill(lse == -torch.inf, torch.inf), probs
+
+
+def version_3(
+    inputs: tuple[Tensor, Tensor, Tensor],
+    qv: Tensor | None,
+    descales: tuple[Tensor | None, Tensor | None, Tensor | None],
+    options: Options,
+    with_lse: bool,
+) -> Any:
+    """A FlashAttention 3 call, whose family follows q's dtype."""
+    q, k, v = inputs
+    options = options | descales_for(q, q_descale=descales[0], k_descale=descales[1], v_descale=descales[2])
+    if qv is not None:
+        wanted = (*q.shape[:-1], v.shape[-1])
+        if qv.shape != wanted or qv.dtype != q.dtype:
+            raise ValueError(f"qv is {qv.dtype} of shape {tuple(qv.shape)}; it must be {q.dtype} of shape {wanted}")
+        if descales[1] is not None or descales[2] is not None:
+            raise ValueError("qv is given, so k_descale and v_descale must be None: k and v are then one operand")
+        # q·k + qv·v is one product of longer rows, whose default scale is the right one too.
+        q, k = torch.cat([q, qv], -1), torch.cat([k, v], -1)
+    return attend(q.dtype == torch.float8_e4m3fn, (q, k, v), options, with_lse)
+
+
+def lengths(
+    cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None, seqused_q: Tensor | None, seqused_k: Tensor | None
+) -> Options:
+    return {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k, "seqused_q": seqused_q, "seqused_k": seqused_k}
