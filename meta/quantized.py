@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-FORMAT_VERSION = 0  # not settled yet
+FORMAT_VERSION = 1  # users store forms, so a change to the layout needs a new version and a reader for this one
 KEY_BLOCK = 128  # keys that share a scale
 WIDTH_STEP = 64
 INT8_MAX = 127.0
