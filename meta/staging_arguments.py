@@ -113,8 +113,8 @@ def _check_counting(specs: Mapping[str, Spec], sizes: Sizes) -> None:
         pairs = (batch, sizes.batch), (heads, sizes.heads), (queries, 1), (keys, sizes.tokens)
         if len(shape) > 4 or any(surely(size != 1) and surely(size != full) for size, full in pairs):
             raise ValueError(
-                f"attn_mask has shape {shape}; it must be a key mask, which broadcasts to (batch, heads, 1, keys) = "
-                f"{sizes.batch, sizes.heads, 1, sizes.tokens}, or has the queries' heads, a multiple of those"
+                f"attn_mask has shape {shape}; it must be a key mask, and broadcast to "
+                f"(batch, heads or a multiple of them, 1, keys) = {sizes.batch, sizes.heads, 1, sizes.tokens}"
             )
 
 

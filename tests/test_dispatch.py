@@ -11,6 +11,7 @@ from torch_attn_ops.cli.shapes import SHAPES, parse
 from torch_attn_ops.dispatch import choice
 from torch_attn_ops.dispatch.probe import NOT_PROBED
 from torch_attn_ops.meta.device import Capabilities
+from torch_attn_ops.meta.staging import Staging
 
 from .cases import dense_call, random_qkv
 
@@ -22,13 +23,13 @@ H100 = Capabilities(GPU, "H100", 90, 132, 227 * 1024, 50 << 20, nvrtc_fault=None
 def choose(monkeypatch):
     """What a call of some shape would get on an H100 that differs in the given ways."""
 
-    def choose(shape="1,2,64,64", capturing=False, card=None, **changes):
+    def choose(shape="1,2,64,64", capturing=False, card=None, job=None, **changes):
         monkeypatch.setattr(choice, "probe", lambda device: dataclasses.replace(H100, **(card or {})))
         monkeypatch.setattr(choice, "is_capturing", lambda device: capturing)
         s = parse(shape)
         q = torch.empty(s.batch, s.heads, s.q_len, s.head_dim, dtype=torch.bfloat16, device="meta")
         call = dense_call(q, q.new_empty(s.batch, s.kv_heads, s.k_len, s.head_dim), "auto")
-        return choice.choose(dataclasses.replace(call, device=GPU, is_causal=s.is_causal, **changes))
+        return choice.choose(job or dataclasses.replace(call, device=GPU, is_causal=s.is_causal, **changes))
 
     pytest.importorskip("triton")
     return choose
@@ -49,15 +50,40 @@ def test_triton_is_next(choose, card, reason):
     assert (chosen.backend, chosen.refusals, chosen.warning) == ("triton", {"cuda": [reason]}, None)
 
 
+@pytest.mark.parametrize("change", [{"dtype": torch.float32}, {"head_dim": 20}, {"value_dim": 512}], ids=str)
+def test_triton_serves_what_cuda_does_not(choose, change):
+    chosen = choose(**change)
+    assert (chosen.backend, list(chosen.refusals), chosen.warning) == ("triton", ["cuda"], None)
+
+
+def test_staging_is_dispatched_as_attention_is(choose):
+    def chosen(role="k", capturing=False, card=None, **changes):
+        staging = Staging(role, GPU, torch.bfloat16, 1, 2, 300, 128, None, 0, False, "auto")
+        return choose(capturing=capturing, card=card, job=dataclasses.replace(staging, **changes))
+
+    assert (chosen().backend, chosen().precision, chosen("v").precision) == ("cuda", "int8", "int8_fp8")
+    assert (chosen(rotary_dim=24).backend, chosen(rotary_dim=24).warning) == ("triton", None)
+    cold = chosen(capturing=True, card={"capture_fault": NOT_PROBED})
+    assert (cold.backend, NOT_PROBED in cold.warning) == ("triton", True)
+    assert "slow" in chosen(dtype=torch.float64).warning
+    with pytest.raises(ValueError, match="backend='cuda' cannot serve this call"):
+        chosen(dtype=torch.float32, backend="cuda")
+    with pytest.raises(ValueError, match="sm89 or newer, and the GPU is sm86"):
+        chosen("v", card={"arch": 86})
+
+
 def test_reaching_torch_on_a_gpu_warns_unless_it_was_named(choose):
-    chosen = choose(options=frozenset({"softcap"}))
+    chosen = choose(dtype=torch.float64)
+    (cuda,), (triton,) = chosen.refusals.values()
     assert str(chosen).splitlines() == [
         "torch back end, exact precision, on cuda:0",
-        "  cuda refused: softcap is not supported",
-        "  triton refused: softcap is not supported",
+        f"  cuda refused: {cuda}",
+        f"  triton refused: {triton}",
     ]
+    assert "float64" in cuda
+    assert "float64" in triton
     assert "slow" in chosen.warning
-    assert "softcap is not supported" in chosen.warning
+    assert triton in chosen.warning
     assert choose(backend="torch").warning is None
 
 
@@ -73,16 +99,17 @@ def test_a_capture_that_is_not_known_to_be_safe_goes_to_triton(choose, fault):
 
 
 @pytest.mark.parametrize("name", ["triton", "torch"])
-def test_fp8_is_refused_below_sm89(choose, name):
-    with pytest.raises(ValueError, match=f"{name} refused: int8_fp8 needs sm89 or newer, and the GPU is sm86"):
-        choose(card={"arch": 86}, precision="int8_fp8", backend=name)
+@pytest.mark.parametrize("precision", ["int8_fp8", "fp8"])
+def test_fp8_is_refused_below_sm89(choose, name, precision):
+    with pytest.raises(ValueError, match=f"{name} refused: {precision} needs sm89 or newer, and the GPU is sm86"):
+        choose(card={"arch": 86}, precision=precision, backend=name)
 
 
 def test_the_variable_replaces_auto_only(choose, monkeypatch):
     monkeypatch.setenv("TORCH_ATTN_OPS_BACKEND", "triton")
     assert (choose().backend, choose(backend="cuda").backend) == ("triton", "cuda")
     with pytest.raises(ValueError, match="TORCH_ATTN_OPS_BACKEND='triton' cannot serve this call"):
-        choose(dtype=torch.float32)
+        choose(dtype=torch.float64)
     monkeypatch.setenv("TORCH_ATTN_OPS_BACKEND", "cudnn")
     with pytest.raises(ValueError, match="TORCH_ATTN_OPS_BACKEND is 'cudnn'; it must be one of"):
         choose()

@@ -38,7 +38,9 @@ def test_schemas_are_those_that_stored_programs_hold():
     text = "\n".join(str(getattr(torch.ops.attn, name).default._schema) for name in (*PUBLIC, *INNER))
     for name in "OPTIONS", "UNPACKED", "ARGUMENTS", "DESCALES", "FUSED", "COUNTING", "QKV", "LISTS":
         text = text.replace(globals()[name], name)
-    assert_expected_inline(text.replace(" -> (Tensor grad", "\n    -> (Tensor grad"), """\
+    assert_expected_inline(
+        "\n".join(line if len(line) < 110 else line.replace(" -> ", "\n    -> ") for line in text.splitlines()),
+        """\
 attn::flash(QKV, *, OPTIONS) -> Tensor
 attn::flash_with_lse(QKV, *, OPTIONS) -> (Tensor out, Tensor lse)
 attn::fp8(QKV, *, OPTIONS, DESCALES) -> Tensor
@@ -47,7 +49,8 @@ attn::sage(QKV, *, OPTIONS, str precision="auto") -> Tensor
 attn::sage_with_lse(QKV, *, OPTIONS, str precision="auto") -> (Tensor out, Tensor lse)
 attn::sage_out(QKV, Tensor(a!) out, *, OPTIONS, str precision="auto") -> Tensor(a!)
 attn::quantize_q(Tensor q, *, str tensor_layout="HND", FUSED, str backend="auto") -> Tensor[]
-attn::quantize_k(Tensor k, *, str tensor_layout="HND", FUSED, str backend="auto", Tensor? mean=None, COUNTING) -> Tensor[]
+attn::quantize_k(Tensor k, *, str tensor_layout="HND", FUSED, str backend="auto", Tensor? mean=None, COUNTING)
+    -> Tensor[]
 attn::quantize_v(Tensor v, *, str tensor_layout="HND", COUNTING, str backend="auto") -> Tensor[]
 attn::sage_staged(LISTS, *, UNPACKED) -> (Tensor out, Tensor lse)
 attn::sage_staged_out(LISTS, Tensor(a!) out, *, UNPACKED) -> (Tensor(a!), Tensor)
@@ -56,10 +59,12 @@ attn::_forward(QKV, bool with_lse, ARGUMENTS) -> (Tensor out, Tensor lse)
 attn::_forward_out(QKV, Tensor(a!) out, ARGUMENTS) -> ()
 attn::_backward(QKV, Tensor out, Tensor lse, Tensor grad_out, Tensor? grad_lse, bool[] wanted, ARGUMENTS)
     -> (Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor grad_attn_mask, Tensor grad_sinks)
-attn::_quantize(Tensor x, str role, str tensor_layout="HND", str backend="auto", FUSED, Tensor? mean=None, COUNTING) -> Tensor[]
+attn::_quantize(Tensor x, str role, str tensor_layout="HND", str backend="auto", FUSED, Tensor? mean=None, COUNTING)
+    -> Tensor[]
 attn::_staged(LISTS, ARGUMENTS) -> (Tensor out, Tensor lse)
 attn::_staged_out(LISTS, Tensor(a!) out, ARGUMENTS) -> Tensor lse
-attn::_no_backward(Tensor grad, SymInt[] size, ScalarType dtype, str reason) -> Tensor""")
+attn::_no_backward(Tensor grad, SymInt[] size, ScalarType dtype, str reason) -> Tensor""",
+    )
 
 
 @pytest.mark.parametrize("name", PUBLIC)

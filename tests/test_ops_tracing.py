@@ -11,7 +11,7 @@ from torch.export import Dim
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import torch_attn_ops
-from torch_attn_ops import flash, flash_with_lse, sage, sage_with_lse
+from torch_attn_ops import flash, flash_with_lse, fp8_with_lse, sage, sage_with_lse
 
 from .ops_helpers import OPS, bounds, qkv, randn, run_python, with_gradients
 
@@ -37,13 +37,33 @@ def with_out(name, q, k, v):
     return (q, k, v, q.new_empty(*q.shape[:-1], v.shape[-1])) if name == "sage_out" else (q, k, v)
 
 
-@pytest.mark.parametrize("kind", ["dense", "transposed", "packed"])
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        (name, kind)
+        for name in OPS
+        for kind in ("dense", "transposed", "packed")
+        if "fp8" not in name or kind == "dense"
+    ],
+)
 def test_opcheck(device, name, kind):
     inputs, options = sample(kind, device, grad=name != "sage_out")
     if name.startswith("sage"):
         options["precision"] = "int8"
     torch.library.opcheck(getattr(torch.ops.attn, name).default, with_out(name, *inputs), options)
+
+
+def test_e4m3_inputs_compile_and_raise_only_in_a_backward(device):
+    inputs = qkv(device, dtype=torch.float8_e4m3fn, grad=True)
+    descale = torch.full((2, 2), 0.5, device=device)
+    want = fp8_with_lse(*[x.detach() for x in inputs], v_descale=descale)
+    with torch.autocast(device.type, torch.float16):
+        for function in fp8_with_lse, torch.compile(fp8_with_lse, fullgraph=True, dynamic=True):
+            out, lse = function(*inputs, v_descale=descale)
+            assert (out.dtype, lse.dtype) == (torch.bfloat16, torch.float32)
+            torch.testing.assert_close((out, lse), want, rtol=0, atol=0)
+            with pytest.raises(NotImplementedError, match="fp8 has no gradient for float8_e4m3fn inputs"):
+                out.sum().backward()
 
 
 def test_opcheck_inner_ops(device):

@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from torch_attn_ops import flash, sage, sage_with_lse
+from torch_attn_ops import flash, fp8, sage, sage_with_lse
 from torch_attn_ops.backends import torch as plain
 from torch_attn_ops.backends.torch import dropout, parts, quantize
 from torch_attn_ops.meta.arguments import describe, positional
@@ -74,6 +74,7 @@ def test_each_precision_really_rounds(device):
     expected = oracle.attention(*inputs)[0]
     for precision, low, high in ("exact", 0, 1e-6), ("int8", 0.005, 0.015), ("int8_fp8", 0.025, 0.045):
         assert low < relative_error(sage(*inputs, precision=precision, backend="torch"), expected) < high
+    assert 0.045 < relative_error(fp8(*inputs, backend="torch"), expected) < 0.06
 
 
 def test_fp8_is_refused_on_a_gpu_without_it():

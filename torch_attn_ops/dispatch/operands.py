@@ -1,6 +1,6 @@
 """Turns the tensors that a user gave into those that `backends.Backend` promises, copying only what it must."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -62,7 +62,11 @@ def sources(staging: Staging, x: Tensor, arguments: StagingArguments) -> Sources
 
 
 def has_aligned_rows(tensor: Tensor) -> bool:
-    return _are_aligned(tensor, tensor.stride())
+    *outer, last = tensor.stride()
+    bits = 0
+    for stride in outer:
+        bits |= stride
+    return last == 1 and (bits * tensor.element_size() | tensor.data_ptr()) % ALIGNMENT == 0
 
 
 def aligned_view(tensor: Tensor) -> Tensor | None:
@@ -70,8 +74,8 @@ def aligned_view(tensor: Tensor) -> Tensor | None:
     if has_aligned_rows(tensor):
         return tensor
     *outer, last = (0 if size == 1 else step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    strides = *outer, 1 if tensor.shape[-1] == 1 else last
-    return tensor.as_strided(tensor.shape, strides) if _are_aligned(tensor, strides) else None
+    view = tensor.as_strided(tensor.shape, (*outer, 1 if tensor.shape[-1] == 1 else last))
+    return view if has_aligned_rows(view) else None
 
 
 def empty_with_aligned_rows(like: Tensor) -> Tensor:
@@ -84,14 +88,6 @@ def with_aligned_rows(tensor: Tensor) -> Tensor:
         return view
     distinct = _distinct(tensor, tensor.ndim - 1)
     return empty_with_aligned_rows(distinct).copy_(distinct).expand(tensor.shape)
-
-
-def _are_aligned(tensor: Tensor, strides: Sequence[int]) -> bool:
-    *outer, last = strides
-    bits = 0
-    for stride in outer:
-        bits |= stride
-    return last == 1 and (bits * tensor.element_size() | tensor.data_ptr()) % ALIGNMENT == 0
 
 
 def _distinct(tensor: Tensor, dimensions: int) -> Tensor:
