@@ -13,6 +13,11 @@ PRECISIONS = (*SAGE_PRECISIONS, "fp8")
 BACKENDS = ("cuda", "triton", "torch")
 
 
+def threshold(dropout_p: float) -> int:
+    """Dropout drops an entry if its 16 random bits are below this."""
+    return min(round(dropout_p * 2**16), 2**16 - 1)
+
+
 class Staged(NamedTuple):
     """The inputs that came in their quantized forms. Their `data` also stands in for q, k or v in `Tensors`."""
 
@@ -99,8 +104,7 @@ class Call:
 
     @property
     def dropout_threshold(self) -> int:
-        """An entry is dropped if its 16 random bits are below this."""
-        return min(round(self.dropout_p * 2**16), 2**16 - 1)
+        return threshold(self.dropout_p)
 
     @property
     def key_extent(self) -> Extent:

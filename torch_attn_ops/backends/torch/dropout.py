@@ -14,12 +14,10 @@ columns 2t, 2t + 1, 2t + 8 and 2t + 9. In Triton it is `tl.philox(seed, *counter
 import torch
 from torch import Tensor
 
+from ...meta.call import threshold
+
 ROUNDS = 7  # the fewest with which Philox4x32 passes BigCrush
 _WORD = 0xFFFFFFFF
-
-
-def threshold(dropout_p: float) -> int:
-    return min(round(dropout_p * 2**16), 2**16 - 1)
 
 
 def philox(seed: Tensor, counter: tuple[Tensor, Tensor, Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
