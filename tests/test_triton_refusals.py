@@ -58,7 +58,7 @@ def test_staging_reasons(role, dtype, arch, reasons):
 
 
 def test_a_refused_call_raises_when_the_back_end_is_named(device):
-    with pytest.raises(ValueError, match="triton refused: torch.float64 is not supported"):
+    with pytest.raises(ValueError, match=r"triton refused: torch\.float64 is not supported"):
         flash(*random_qkv(device, 4, 4, dtype=torch.float64), backend="triton")
 
 

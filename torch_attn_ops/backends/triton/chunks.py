@@ -253,7 +253,7 @@ def _write_keys(
 def _store_keys(data: tl.tensor, rotated: tl.tensor, multiplier: tl.tensor, counts: "tl.tensor | None") -> None:
     CODES: tl.constexpr = data.dtype.element_ty
     if counts is not None:
-        rotated = _saturated(rotated, counts, (INT8_MAX.value if CODES == tl.int8 else FP8_MAX.value) / multiplier)
+        rotated = _saturated(rotated, counts, (INT8_MAX.value if CODES.is_int8() else FP8_MAX.value) / multiplier)
     tl.store(data, to_codes(rotated, multiplier, CODES))
 
 

@@ -38,7 +38,7 @@ class Config(NamedTuple):
 
 
 class Scales(NamedTuple):
-    """The quantized forms without their data, and the descales of e4m3 inputs. None where the call has no such thing."""
+    """The quantized forms without their data, and the descales of e4m3 inputs. None where the call has none."""
 
     query_scale: Any = None
     key_scale: Any = None

@@ -6,7 +6,6 @@ import triton
 import triton.language as tl
 
 from ...meta.call import Call, Tensors
-from ..torch.dropout import threshold
 
 
 class Dropout(NamedTuple):
@@ -18,7 +17,7 @@ class Dropout(NamedTuple):
 def dropout_of(call: Call, tensors: Tensors) -> Dropout | None:
     if not call.dropout_p:
         return None
-    return Dropout(tensors.seed, float(threshold(call.dropout_p)), 1 / (1 - call.dropout_p))
+    return Dropout(tensors.seed, float(call.dropout_threshold), 1 / (1 - call.dropout_p))
 
 
 @triton.jit

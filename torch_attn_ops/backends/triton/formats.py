@@ -48,14 +48,14 @@ def rotate_vector(vector: tl.tensor) -> tl.tensor:
 def code_scale(largest: tl.tensor, WIDTH: tl.constexpr, CODES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """From the largest magnitude in products with `hadamard`: their scale, and what to multiply them by to round."""
     GAIN: tl.constexpr = ENTRY * WIDTH**0.5
-    CODE_MAX: tl.constexpr = INT8_MAX if CODES == tl.int8 else FP8_MAX
+    CODE_MAX: tl.constexpr = INT8_MAX if CODES.is_int8() else FP8_MAX
     largest = tl.maximum(largest, SMALLEST_RANGE * GAIN, propagate_nan=tl.PropagateNan.ALL)
     return largest * (1 / (GAIN * CODE_MAX)), tl.full((), CODE_MAX, tl.float32) / largest
 
 
 @triton.jit
 def to_codes(tile: tl.tensor, multiplier: tl.tensor, CODES: tl.constexpr) -> tl.tensor:
-    if CODES == tl.int8:
+    if CODES.is_int8():
         # Floats near 1.5 * 2**23 are 1 apart, so the sum rounds to nearest and leaves the integer in its low bits.
         codes = tl.fma(tile, multiplier, 1.5 * 2**23).to(tl.int32, bitcast=True).to(tl.int8)
     else:

@@ -12,7 +12,7 @@ from .bounds import window
 from .config import Scales, configure
 from .dropout import dropout_of
 from .launch import launch
-from .masks import is_key_mask, survey
+from .masks import survey
 from .memory import streamed, strided
 from .quantize import quantize
 from .sequences import Lengths
@@ -21,12 +21,14 @@ from .tiles import forward_tiles
 
 
 def attend(call: Call, device: Capabilities, tensors: Tensors, out: Tensor, lse: Tensor | None) -> None:
-    tiles, mask, packed = forward_tiles(call, device), tensors.attn_mask, call.layout == "packed"
+    mask, packed = tensors.attn_mask, call.layout == "packed"
+    key_mask, additive = (False, False) if mask is None else (mask.shape[2] == 1, mask.dtype != torch.bool)
+    tiles = forward_tiles(call, device, additive and not key_mask)
     config = configure(
         call,
         tiles,
-        mask is not None and is_key_mask(mask),
-        mask is not None and mask.dtype != torch.bool,
+        key_mask,
+        additive,
         tensors.alibi_slopes is not None,
         packed or tensors.seqused_k is not None,
     )
@@ -93,7 +95,7 @@ def _forms(
     if call.precision == "exact":
         return None, None
     mask = None if call.dtype == torch.float8_e4m3fn else tensors.attn_mask
-    shares = key_shares(mask, lengths.used, call.batch, call.kv_heads, call.k_len) if mask is not None else None
+    shares = key_shares(mask, lengths.used, call.batch, call.kv_heads, call.k_len)
     return quantize(call, device, tensors.k, tensors.v, lengths, shares)
 
 

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from ...meta.call import Call
 from ...meta.device import Capabilities
-from ..masks import compact
 from .bounds import Bounds
 from .launch import launch
 from .memory import Head, Strided, row_pointers
@@ -25,12 +24,8 @@ class Mask(NamedTuple):
     """Strides are 0 where it broadcasts."""
 
     key_stride: Any
-    elements: Strided  # a key mask's are additive, fp32, and padded to whole tiles
+    elements: Strided  # a key mask's are fp32, padded to whole tiles, and if it was bool their `_ceiling`
     lists: Strided  # a row for each query tile
-
-
-def is_key_mask(mask: Tensor) -> bool:
-    return compact(mask).shape[2] == 1
 
 
 def _broadcast(tensor: Tensor) -> Strided:
@@ -38,7 +33,7 @@ def _broadcast(tensor: Tensor) -> Strided:
 
 
 def survey(call: Call, device: Capabilities, mask: Tensor, tiles: Tiles) -> Mask:
-    mask = compact(mask)
+    mask = mask.view(torch.uint8) if mask.dtype == torch.bool else mask
     batch, heads, rows, keys = mask.shape
     q_tiles, k_tiles = -(-rows // tiles.queries), -(-call.k_len // tiles.keys)
     # Triton compiles again for strides that are not multiples of 16.
@@ -53,8 +48,9 @@ def survey(call: Call, device: Capabilities, mask: Tensor, tiles: Tiles) -> Mask
 
 
 @triton.jit
-def _as_bias(values: tl.tensor) -> tl.tensor:
-    return tl.where(values, 0.0, -float("inf")) if values.dtype == tl.int1 else values.to(tl.float32)
+def _ceiling(flags: tl.tensor) -> tl.tensor:
+    """+inf for a byte of 1 and -inf for 0. A comparison would leave Triton to move predicates between threads."""
+    return (tl.cast(flags, tl.int32) << 31 ^ -0x800000).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -97,11 +93,15 @@ def list_tiles(
     for group in range(tl.cdiv(k_tiles, GROUP)):
         first_key = tl.cast(group, tl.int32) * (GROUP * KEYS)
         values, inside = _load(mask, head, q_tile * QUERIES, q_len, QUERIES, first_key, k_len, GROUP * KEYS)
-        bias = _as_bias(values)
+        if values.dtype == tl.uint8:
+            bias, shown, changed = _ceiling(values), values != 0, values == 0
+        else:
+            bias = values.to(tl.float32)
+            shown, changed = bias != -float("inf"), bias != 0
         if padded_bias is not None:
             keys = first_key + tl.arange(0, GROUP * KEYS)[None, :]
             tl.store(padded_bias + flat_head.to(tl.int64) * (k_tiles * KEYS) + keys, bias, keys < k_tiles * KEYS)
-        listed, mixed = _any(inside & (bias != -float("inf")), GROUP), _any(inside & (bias != 0), GROUP)
+        listed, mixed = _any(inside & shown, GROUP), _any(inside & changed, GROUP)
         tile = group * GROUP + tl.arange(0, GROUP)
         counts = count + tl.cumsum(listed, 0)
         tl.store(listing + 2 * tile + 2, counts, tile < k_tiles)
@@ -146,18 +146,26 @@ def mask_tile(
     bounds: Bounds,
     first_row: tl.tensor,
     first_key: tl.tensor,
+    mixed: "tl.tensor | None",
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
-    EDGE: tl.constexpr,
 ) -> tl.tensor:
-    """Any other mask's tile. Only one at an EDGE may reach past the last key."""
-    return _load(mask, head, first_row, bounds.q_len, QUERIES, first_key, bounds.k_len if EDGE else None, KEYS)[0]
+    """Any other mask's tile, unless it is clear. A tile whose class is not given may reach past the last key."""
+    if mixed is None:
+        tile = _load(mask, head, first_row, bounds.q_len, QUERIES, first_key, bounds.k_len, KEYS)[0]
+    elif mixed:
+        tile = _load(mask, head, first_row, bounds.q_len, QUERIES, first_key, None, KEYS)[0]
+    else:
+        tile = tl.zeros((QUERIES, KEYS), mask.elements.base.dtype.element_ty)
+    return tile
 
 
 @triton.jit
-def apply_mask(scores: tl.tensor, values: tl.tensor, ADDITIVE: tl.constexpr) -> tl.tensor:
-    if ADDITIVE:
-        scores += values.to(tl.float32)
-    else:  # not a sum, which would let a hidden NaN through
-        scores = tl.where(values if values.dtype == tl.int1 else values == 0, scores, -float("inf"))
-    return scores
+def apply_mask(scores: tl.tensor, tile: tl.tensor, mixed: "tl.tensor | None", ADDITIVE: tl.constexpr) -> tl.tensor:
+    masked = scores.to(tl.float32)
+    if mixed is None or mixed:
+        if ADDITIVE:
+            masked += tile.to(tl.float32)
+        else:  # the minimum passes over a NaN, which then stays hidden, or else is +inf and spoils its row as before
+            masked = tl.minimum(masked, _ceiling(tile) if tile.dtype == tl.uint8 else tile)
+    return masked

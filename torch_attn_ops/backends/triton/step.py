@@ -99,21 +99,22 @@ def step(
 ) -> Sums:
     """The bounds hide some of an EDGE tile. Of any other under a mask, `mixed` says whether the mask changes it."""
     first_key = tile * config.KEYS
-    key_scale, bias = None, None
+    key_scale = None
     if config.QUANTIZED:
         key_scale = tl.load(inputs.scales.key_scale + place.form_block + first_key // KEY_BLOCK)
-    if config.KEY_MASK:  # small enough to ask for in any case, and to arrive during the product
-        bias = key_bias(inputs.mask, place.head, first_key, config.KEYS)
+    # Loaded after the product, the mask would come late, and Triton would give the softmax its layout.
+    if config.KEY_MASK:
+        mask = key_bias(inputs.mask, place.head, first_key, config.KEYS)
+    elif inputs.mask is not None:
+        mask = mask_tile(
+            inputs.mask, place.head, place.bounds, place.first_row, first_key, mixed, config.QUERIES, config.KEYS
+        )
 
     scores = _products(inputs, place, queries, first_key, place.bounds.k_len if EDGE else None, config)
     if config.TRUE_SCORES:
         scores = _true_scores(scores, key_scale, inputs.terms, place, queries, first_key, config)
     if inputs.mask is not None:
-        scores = scores.to(tl.float32)
-        if EDGE:
-            scores = _masked(scores, bias, inputs, place, first_key, config, EDGE)
-        elif mixed:
-            scores = _masked(scores, bias, inputs, place, first_key, config, EDGE)
+        scores = apply_mask(scores, mask, mixed, config.ADDITIVE)
     if EDGE:
         scores = hide(scores, place.bounds, place.first_row, first_key, config.LEFT)
     weights, decay, top = weigh(
@@ -172,25 +173,6 @@ def _true_scores(
     if terms.slopes is not None:
         scores = add_alibi(scores, queries.slope, place.bounds, place.first_row, first_key)
     return scores
-
-
-@triton.jit
-def _masked(
-    scores: tl.tensor,
-    bias: "tl.tensor | None",
-    inputs: Inputs,
-    place: Place,
-    first_key: tl.tensor,
-    config: Config,
-    EDGE: tl.constexpr,
-) -> tl.tensor:
-    if bias is None:
-        values = mask_tile(
-            inputs.mask, place.head, place.bounds, place.first_row, first_key, config.QUERIES, config.KEYS, EDGE
-        )
-    else:
-        values = bias
-    return apply_mask(scores, values, config.ADDITIVE)
 
 
 @triton.jit

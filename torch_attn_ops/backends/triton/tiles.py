@@ -70,7 +70,9 @@ def operands(call: Call) -> str:
     return "codes, fp32 values" if call.dtype == torch.float32 else "codes, 16-bit values"
 
 
-def forward_tiles(call: Call, device: Capabilities) -> Tiles:
+def forward_tiles(call: Call, device: Capabilities, tile_of_bias: bool) -> Tiles:
+    """`tile_of_bias` says that an additive mask has a value for each score, which takes as many registers again."""
     table = HOPPER if device.arch in (90, None) else OTHER_CARDS  # the interpreter runs what Hopper does
     dim = max(call.head_dim, call.value_dim)
-    return next(tiles for largest, tiles in table[operands(call)].items() if dim <= largest)
+    tiles = next(tiles for largest, tiles in table[operands(call)].items() if dim <= largest)
+    return tiles._replace(keys=max(tiles.keys // 2, 32)) if tile_of_bias else tiles
