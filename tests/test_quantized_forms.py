@@ -5,14 +5,17 @@ import importlib
 import pytest
 import torch
 
-from torch_attn_ops import probe
+from torch_attn_ops import probe, quantize_k, quantize_v
 from torch_attn_ops.backends.torch.quantize import quantize_keys, quantize_values
 
-from .cases import assert_same_bits, dense_call, random_qkv
+from .cases import assert_same_bits, dense_call, random_qkv, uniform
 from .conftest import BACKENDS
 
+KERNELS = [name for name in BACKENDS if name != "torch"]
+FP8 = torch.float8_e4m3fn
 
-@pytest.fixture(params=[name for name in BACKENDS if name != "torch"])
+
+@pytest.fixture(params=KERNELS)
 def quantize(request, device):
     module = importlib.import_module(f"torch_attn_ops.backends.{request.param}.quantize")
 
@@ -30,6 +33,11 @@ def assert_same_codes(got, want):
     steps = (got.view(torch.int8).int() - want.view(torch.int8).int()).abs().masked_fill(got.float() == want.float(), 0)
     assert steps.max() <= 1
     assert steps.float().mean() < 0.005
+
+
+def assert_same_form(got, want):
+    assert_same_codes(got[0], want[0])
+    torch.testing.assert_close(tuple(got[1:]), tuple(want[1:]), atol=1e-6, rtol=1e-4)
 
 
 @pytest.mark.parametrize("precision", ["int8", "int8_fp8"], indirect=True)
@@ -72,3 +80,23 @@ def test_zeros_get_the_smallest_scales(quantize, device, precision):
     for got, want in zip(quantize(zeros, zeros, precision), twins, strict=True):
         assert not got.data.float().any()
         torch.testing.assert_close(got.scale, want.scale, atol=0, rtol=1e-6)
+
+
+@pytest.mark.parametrize("precision", ["fp8"], indirect=True)
+def test_fp8_codes_of_padded_rows(quantize, device, precision):
+    _, k, v = random_qkv(device, 1, 200, 136, heads=2)
+    for got, want in zip(quantize(k, v, precision), (quantize_keys(k, codes=FP8), quantize_values(v)), strict=True):
+        assert_same_form(got, want)
+
+
+@pytest.mark.parametrize("stager", KERNELS)
+@pytest.mark.parametrize("precision", ["int8_fp8"], indirect=True)
+def test_keys_that_do_not_count_are_saturated_or_zero(stager, device, precision):
+    _, k, v = random_qkv(device, 1, 300, 128, batch=2)
+    shown, used = uniform(device, 2, 1, 1, 300) > 0.3, torch.tensor([300, 130], device=device)
+    for x in (k, v):
+        x[~shown[:, :, 0]] *= 3
+        x[1, :, 130:] = torch.nan
+    for stage, x in ((quantize_k, k), (quantize_v, v)):
+        got, want = (stage(x, attn_mask=shown, seqused_k=used, backend=name) for name in (stager, "torch"))
+        assert_same_form(got[:-1], want[:-1])

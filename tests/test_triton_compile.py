@@ -13,15 +13,23 @@ pytest.importorskip("triton")
 # The most that a block may ask for, in KB, from the CUDA programming guide's table of compute capabilities.
 SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 
-# Each precision's largest tiles on the cards with least shared memory, and Hopper's.
+# Each precision's largest tiles on the cards with least shared memory, and Hopper's. Then every option, and the
+# variants that come nearest to a card's limit: the interpreter accepts much that the compiler does not.
 VARIANTS = [
     (80, "int8", 64, "float16"),
     (86, "exact", 128, "float16"),
     (86, "int8", 128, "bfloat16"),
+    (86, "exact", [576, 7], "float16", "negative key_bias"),
     (89, "int8_fp8", 128, "bfloat16"),
     (90, "exact", 128, "bfloat16"),
     (90, "int8", 128, "bfloat16"),
     (90, "int8_fp8", 64, "float16"),
+    (90, "exact", 64, "bfloat16", "packed seqused window softcap alibi sinks dropout"),
+    (90, "exact", 256, "bfloat16", "mask seqused"),
+    (90, "exact", 40, "float32", "bias softcap"),
+    (90, "int8", [256, 64], "bfloat16", "key_mask"),
+    (90, "int8_fp8", 64, "bfloat16", "halves seqused"),
+    (90, "fp8", 64, "float8_e4m3fn", "packed descales"),
     (100, "int8_fp8", 64, "bfloat16"),
     (120, "exact", 64, "bfloat16"),
     (120, "int8", 128, "float16"),
@@ -38,6 +46,6 @@ def test_kernels_fit_the_card(arch):
         assert report["shared"] <= SHARED_MEMORY[arch] * 1024, variant
         assert report["variants"] == report["launches"], f"other lengths recompile {variant}"
         wanted = ["wgmma" if arch == 90 else "mma", "cp.async.bulk.tensor" if arch >= 90 else "cp.async.cg"]
-        wanted += [".s8.s8"] * (variant[1] != "exact" and arch != 100)
+        wanted += [".s8.s8"] * (variant[1].startswith("int8") and arch != 100)
         assert [text for text in wanted if text not in " ".join(report["instructions"])] == [], variant
         assert not report["serialized"], variant

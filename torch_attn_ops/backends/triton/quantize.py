@@ -82,6 +82,6 @@ def _write_chunks(
     arguments: tuple[Any, ...] = k, v, statistics, lengths, shares, *((0, 0) if shares is None else shares.stride()[:2])
     if measured:
         launch(measure_chunks, device, programs, *arguments, *sizes, widest, num_warps=8)
-    # A second stage has no room beside the rotation where tiles are fp32, as those of cos and sin are.
-    roomy = k.form is None or (k.source.rotary is None and k.source.x.base.element_size() == 2)
+    # Beside the rotation, shared memory has room for a second stage only if that is one 16-bit tile.
+    roomy = k.form is None or (k.cut.PARTS.value == 1 and k.source.rotary is None and k.source.x.base.itemsize == 2)
     launch(quantize_chunks, device, programs, *arguments, *sizes, widest, num_warps=8, num_stages=1 + roomy)
