@@ -26,7 +26,7 @@ def forward(call: Call, tensors: Tensors, out: Tensor, lse: Tensor | None) -> No
     call, device = choice.call, choice.device
     if tensors.staged is not None:
         tensors = operands.with_whole_batch(call, tensors, tensors.staged)
-    if call.backend == "torch" or call.k_len == 0 or out.numel() == 0:
+    if call.backend == "torch" or 0 in (call.batch, call.k_len) or out.numel() == 0:
         plain.forward(call, device, tensors, out, lse)
         return
     view = operands.aligned_view(out)
