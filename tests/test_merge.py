@@ -108,7 +108,9 @@ def test_bad_parts_raise():
         with pytest.raises((TypeError, ValueError)) as caught:
             merge(outs, lses, tensor_layout=layout)
         messages.append(f"{caught.typename}: {caught.value}".replace("torch.", ""))
-    assert_expected_inline("\n".join(messages), """\
+    assert_expected_inline(
+        "\n".join(messages),
+        """\
 ValueError: outs has 0 tensors and lses 0; they must have as many, and at least one
 ValueError: outs has 2 tensors and lses 1; they must have as many, and at least one
 ValueError: tensor_layout is 'BHSD'; it must be one of 'HND', 'NHD'
@@ -117,7 +119,8 @@ ValueError: lses[0] has shape (3, 5); it must be (heads, tokens) = (5, 3)
 ValueError: outs[0] has shape (5, 4); it must have 4 dimensions, or 3 if it is packed
 ValueError: outs[1] has shape (1, 3, 5, 4); it must be that of outs[0] = (2, 3, 5, 4)
 TypeError: lses[0] has dtype int32; it must be one of float16, bfloat16, float32, float64
-ValueError: lses[0] is on meta; it must be on the device of outs[0], cpu""")
+ValueError: lses[0] is on meta; it must be on the device of outs[0], cpu""",
+    )
 
 
 class Merge(torch.nn.Module):
