@@ -7,6 +7,7 @@ import torch
 
 from torch_attn_ops import probe, quantize_k, quantize_v
 from torch_attn_ops.backends.torch.quantize import quantize_keys, quantize_values
+from torch_attn_ops.meta.call import Tensors
 
 from .cases import assert_same_bits, dense_call, random_qkv, uniform
 from .conftest import BACKENDS
@@ -22,7 +23,7 @@ def quantize(request, device):
     def run(k, v, precision, layout="HND"):
         if layout == "NHD":
             k, v = (x.transpose(1, 2).contiguous() for x in (k, v))
-        return module.quantize(dense_call(k, k, precision, layout), probe(device), k, v)
+        return module.quantize(dense_call(k, k, precision, layout), probe(device), Tensors(k, k, v))
 
     return run
 

@@ -228,25 +228,29 @@ def _write_keys(
         fault += tl.sum(nan_unless_finite(mean))
         if chunk.leads:
             store_channels(k.form.mean, chunk.channel_row, part * WIDTH, k.cut, mean)
-    first_mean = rotate_vector(_mean(k, chunk, statistics, 0, PITCH))
+    if PARTS == 1:
+        rotated_mean = rotate_vector(_mean(k, chunk, statistics, 0, PITCH))
     within = tl.arange(0, KEY_BLOCK)[:, None] * (PARTS * WIDTH) + tl.arange(0, WIDTH)[None, :]
     for block in range(chunk.first_block, chunk.end_block):
         exists, counts, _ = _weights(shares, chunk, block)
-        # A block's scale needs all of its parts, and registers hold one, so those after the first are rotated twice.
-        rotated = _rotated(k, chunk, block, 0, first_mean, exists)
-        largest = _largest(k, rotated, counts)
-        for part in range(1, PARTS):
-            part_mean = rotate_vector(_mean(k, chunk, statistics, part * WIDTH, PITCH))
-            part_largest = _largest(k, _rotated(k, chunk, block, part * WIDTH, part_mean, exists), counts)
-            largest = tl.maximum(largest, part_largest, propagate_nan=tl.PropagateNan.ALL)
+        # A block's scale needs all of its parts, and registers hold one, so each of several is rotated twice.
+        if PARTS == 1:
+            rotated = _rotated(k, chunk, block, 0, rotated_mean, exists)
+            largest = _largest(k, rotated, counts)
+        else:
+            largest = tl.zeros((), tl.float32)
+            for part in range(PARTS):
+                part_mean = rotate_vector(_mean(k, chunk, statistics, part * WIDTH, PITCH))
+                part_largest = _largest(k, _rotated(k, chunk, block, part * WIDTH, part_mean, exists), counts)
+                largest = tl.maximum(largest, part_largest, propagate_nan=tl.PropagateNan.ALL)
         scale, multiplier = code_scale(largest, WIDTH, CODES)
         tl.store(k.form.scale + chunk.form_block + block, scale + fault)
         data = k.form.data + (chunk.form_block + block) * (KEY_BLOCK * PARTS * WIDTH) + within
-        _store_keys(data, rotated, multiplier, None if shares is None else counts)
-        for part in range(1, PARTS):
-            part_mean = rotate_vector(_mean(k, chunk, statistics, part * WIDTH, PITCH))
-            later = _rotated(k, chunk, block, part * WIDTH, part_mean, exists)
-            _store_keys(data + part * WIDTH, later, multiplier, None if shares is None else counts)
+        for part in range(PARTS):
+            if PARTS > 1:
+                part_mean = rotate_vector(_mean(k, chunk, statistics, part * WIDTH, PITCH))
+                rotated = _rotated(k, chunk, block, part * WIDTH, part_mean, exists)
+            _store_keys(data + part * WIDTH, rotated, multiplier, None if shares is None else counts)
 
 
 @triton.jit

@@ -5,8 +5,7 @@ from torch import Tensor
 
 from ...meta.call import Call, Tensors
 from ...meta.device import Capabilities
-from ...meta.quantized import QuantizedKeys, QuantizedValues, stored_width
-from ..masks import key_shares
+from ...meta.quantized import stored_width
 from .attention import attention_forward
 from .bounds import window
 from .config import Scales, configure
@@ -32,12 +31,9 @@ def attend(call: Call, device: Capabilities, tensors: Tensors, out: Tensor, lse:
         tensors.alibi_slopes is not None,
         packed or tensors.seqused_k is not None,
     )
-    q_lengths, k_lengths = (
-        Lengths(tensors.cu_seqlens_q, tensors.seqused_q),
-        Lengths(tensors.cu_seqlens_k, tensors.seqused_k),
-    )
-    queries = None if tensors.staged is None else tensors.staged.queries
-    keys, values = _forms(call, device, tensors, k_lengths)
+    queries, keys, values = tensors.staged or (None, None, None)
+    if tensors.staged is None and call.precision != "exact":
+        keys, values = quantize(call, device, tensors)
 
     q = call.heads_first(tensors.q) if queries is None else queries.data
     if config.SLICES.value > 1 and q.data_ptr() == out.data_ptr():  # one slice would overwrite what the next reads
@@ -66,8 +62,8 @@ def attend(call: Call, device: Capabilities, tensors: Tensors, out: Tensor, lse:
         scales,
         strided(call.heads_first(out)),
         lse,
-        q_lengths,
-        k_lengths,
+        Lengths(tensors.cu_seqlens_q, tensors.seqused_q),
+        Lengths(tensors.cu_seqlens_k, tensors.seqused_k),
         terms_of(call, tensors),
         None if mask is None else survey(call, device, mask, tiles),
         dropout_of(call, tensors),
@@ -85,18 +81,6 @@ def attend(call: Call, device: Capabilities, tensors: Tensors, out: Tensor, lse:
         num_warps=tiles.warps,
         num_stages=tiles.stages,
     )
-
-
-def _forms(
-    call: Call, device: Capabilities, tensors: Tensors, lengths: Lengths
-) -> tuple[QuantizedKeys | None, QuantizedValues | None]:
-    if tensors.staged is not None:
-        return tensors.staged.keys, tensors.staged.values
-    if call.precision == "exact":
-        return None, None
-    mask = None if call.dtype == torch.float8_e4m3fn else tensors.attn_mask
-    shares = key_shares(mask, lengths.used, call.batch, call.kv_heads, call.k_len)
-    return quantize(call, device, tensors.k, tensors.v, lengths, shares)
 
 
 def _weight_shift(call: Call) -> float:

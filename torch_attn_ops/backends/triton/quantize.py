@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...meta.call import Call
+from ...meta.call import Call, Tensors
 from ...meta.device import Capabilities
 from ...meta.quantized import (
     KEY_BLOCK,
@@ -19,6 +19,7 @@ from ...meta.quantized import (
     stored_width,
 )
 from ...meta.staging import Form, Sources, Staging
+from ..masks import key_shares
 from .chunks import MAX_CHUNKS, Rows, measure_chunks, quantize_chunks
 from .launch import launch
 from .memory import channels, strided
@@ -26,25 +27,24 @@ from .queries import write_queries
 from .sequences import Lengths
 from .sources import Source, source_of
 
-_WHOLE = Lengths()
 _LEFT_OUT = Rows()
 _QUERY_ROWS = 64
 
 
-def quantize(
-    call: Call, device: Capabilities, k: Tensor, v: Tensor, lengths: Lengths = _WHOLE, shares: Tensor | None = None
-) -> tuple[QuantizedKeys | None, QuantizedValues | None]:
-    """The forms that the precision needs of k and v, which are in the call's layout.
+def quantize(call: Call, device: Capabilities, tensors: Tensors) -> tuple[QuantizedKeys | None, QuantizedValues | None]:
+    """The forms that the call's precision uses.
 
-    Of e4m3 inputs, V's bytes are put in the form's order, and it has no scales. Blocks past `lengths` are not written.
+    Of e4m3 inputs, V's bytes are put in the form's order, and it has no scales. Unused blocks are not written.
     """
     extent, keys, values, key_rows, value_rows = call.key_extent, None, None, _LEFT_OUT, _LEFT_OUT
+    lengths, shares = Lengths(tensors.cu_seqlens_k, tensors.seqused_k), None
     if call.dtype != torch.float8_e4m3fn:
+        shares = key_shares(tensors.attn_mask, lengths.used, call.batch, call.kv_heads, call.k_len)
         keys = empty_keys(extent, call.head_dim, torch.float8_e4m3fn if call.precision == "fp8" else torch.int8)
-        key_rows = Rows(Source(strided(call.heads_first(k))), keys, channels(call.head_dim))
+        key_rows = Rows(Source(strided(call.heads_first(tensors.k))), keys, channels(call.head_dim))
     if call.fp8_values:
         values = empty_values(extent, call.value_dim)
-        value_rows = Rows(Source(strided(call.heads_first(v))), values, channels(call.value_dim))
+        value_rows = Rows(Source(strided(call.heads_first(tensors.v))), values, channels(call.value_dim))
     _write_chunks(device, extent, key_rows, value_rows, lengths, shares, measured=keys is not None)
     return keys, values
 
@@ -57,7 +57,7 @@ def write_form(staging: Staging, device: Capabilities, sources: Sources, form: F
         return
     rows = Rows(source, form, cut, sources.mean)
     k, v = (rows, _LEFT_OUT) if isinstance(form, QuantizedKeys) else (_LEFT_OUT, rows)
-    _write_chunks(device, staging.extent, k, v, _WHOLE, sources.shares, measured=sources.mean is None)
+    _write_chunks(device, staging.extent, k, v, Lengths(), sources.shares, measured=sources.mean is None)
 
 
 def _write_chunks(
