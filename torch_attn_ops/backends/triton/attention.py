@@ -93,7 +93,7 @@ def _prepare(
         scale *= tl.load(scales.q_descale + place.channel_row)
     if scales.k_descale is not None:
         scale *= tl.load(scales.k_descale + place.channel_row)
-    parts = ()
+    parts: Parts = ()
     for part in tl.static_range(config.qk.PARTS if config.HOLDS_QUERIES else 0):
         parts += (load_tile(inputs.q, place.head, place.first_row, q_len, config.QUERIES, part * WIDTH, WIDTH, SIZE),)
 
@@ -126,7 +126,7 @@ def _prepare(
 
 
 @triton.jit
-def _times_mean(parts: "Parts", row_scale: tl.tensor, scales: Scales, place: Place, config: Config) -> tl.tensor:
+def _times_mean(parts: Parts, row_scale: tl.tensor, scales: Scales, place: Place, config: Config) -> tl.tensor:
     """Each query's product with K's mean."""
     product = tl.zeros((config.QUERIES,), tl.float32)
     for part in tl.static_range(config.qk.PARTS):
@@ -141,7 +141,7 @@ def _times_mean(parts: "Parts", row_scale: tl.tensor, scales: Scales, place: Pla
 @triton.jit
 def _visit_keys(inputs: Inputs, place: Place, queries: Queries, config: Config) -> Sums:
     """From the last tile to the first: after an attention sink at the start, FP8 would lose the small weights."""
-    sums = no_sums(config)
+    sums: Sums = no_sums(config)
     tiles = key_tiles(place.bounds, place.first_row, config.QUERIES, config.KEYS, config.LEFT)
     sums = _visit_edge(sums, inputs, place, queries, tiles.end_whole, tiles.end, config)
     # Each test leaves no path past its loop to the loop's final wait, for which ptxas would serialize the products.

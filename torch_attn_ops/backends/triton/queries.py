@@ -1,5 +1,7 @@
 """Q into its quantized form: in the attention kernel's prologue, or in a pass of its own with the same bits."""
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
@@ -8,11 +10,11 @@ from .formats import code_scale, hadamard, in_key_order, key_slots, rotate, to_c
 from .memory import Channels, Head
 from .sources import Source, read_part
 
-Parts = tuple[tl.tensor, ...]
+Parts: TypeAlias = tl.tuple  # of a tile for each part of the channels
 
 
 @triton.jit
-def quantize_rows(parts: "Parts", CODES: tl.constexpr) -> "tuple[Parts, tl.tensor]":
+def quantize_rows(parts: Parts, CODES: tl.constexpr) -> tuple[Parts, tl.tensor]:
     """The codes of each part of some rows, and each row's scale."""
     WIDTH: tl.constexpr = parts[0].shape[1]
     # The two permutations cancel, and leave each channel in the thread that feeds it back to the tensor cores.
@@ -32,7 +34,7 @@ def write_queries(
     q_tiles = tl.cdiv(q_len, ROWS)
     flat_head, first_row = tl.program_id(0) // q_tiles, tl.program_id(0) % q_tiles * ROWS
     head = Head(flat_head // heads, flat_head % heads, 0)
-    parts = ()
+    parts: Parts = ()
     for part in tl.static_range(cut.PARTS):
         parts += (read_part(q, head, first_row, q_len, ROWS, part * cut.WIDTH, cut),)
     codes, scale = quantize_rows(parts, tl.int8)

@@ -73,7 +73,7 @@ class Sums(NamedTuple):
 
 @triton.jit
 def no_sums(config: Config) -> Sums:
-    weighted = ()
+    weighted: Parts = ()
     for _ in tl.static_range(config.v.PARTS):
         weighted += (tl.zeros((config.QUERIES, config.v.WIDTH), tl.float32),)
     zeros = tl.zeros((config.QUERIES, SUM_COLUMNS if config.FP8_VALUES else 1), tl.float32)
@@ -122,7 +122,10 @@ def step(
     )
     if config.FP32:
         weights *= queries.weight_gain
-    return _accumulate(sums, weights, decay[:, None], top, inputs, place, queries, first_key, config, EDGE)
+    total, kept_total, weighted = _accumulate(
+        sums, weights, decay[:, None], inputs, place, queries, first_key, config, EDGE
+    )
+    return Sums(top, total, kept_total, weighted)
 
 
 @triton.jit
@@ -180,14 +183,13 @@ def _accumulate(
     sums: Sums,
     weights: tl.tensor,
     decay: tl.tensor,
-    top: tl.tensor,
     inputs: Inputs,
     place: Place,
     queries: Queries,
     first_key: tl.tensor,
     config: Config,
     EDGE: tl.constexpr,
-) -> Sums:
+) -> tuple[tl.tensor, tl.tensor, Parts]:
     left = weights
     if inputs.dropout is not None:
         stays = kept(
@@ -195,7 +197,8 @@ def _accumulate(
         )
         left = tl.where(stays, weights, 0.0)
     values = _value_parts(inputs.v, place, first_key, config, EDGE)
-    weighted, kept_total = (), sums.kept
+    weighted: Parts = ()
+    kept_total = sums.kept
     if config.FP8_VALUES:
         rounded = in_key_order(left.to(tl.float8e4nv))
         # The tensor cores' FP8 accumulator truncates, so it starts from zero in every tile.
@@ -210,14 +213,15 @@ def _accumulate(
         total = tl.fma(sums.total, decay, tl.sum(weights, 1, keep_dims=True))
         for part in tl.static_range(config.v.PARTS):
             weighted += (add_product(left.to(values[part].dtype), values[part], sums.weighted[part] * decay),)
-    return Sums(top, total, kept_total, weighted)
+    return total, kept_total, weighted
 
 
 @triton.jit
-def _value_parts(v: "Stream", place: Place, first_key: tl.tensor, config: Config, EDGE: tl.constexpr) -> "Parts":
+def _value_parts(v: "Stream", place: Place, first_key: tl.tensor, config: Config, EDGE: tl.constexpr) -> Parts:
     """A tile of V, in the dtype that multiplies it. FP8 parts are transposed."""
     WIDTH: tl.constexpr = config.v.WIDTH
-    parts, k_len = (), place.bounds.k_len
+    parts: Parts = ()
+    k_len = place.bounds.k_len
     for part in tl.static_range(config.v.PARTS):
         column = place.first_channel + part * WIDTH
         if config.FP8_VALUES:
