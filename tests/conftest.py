@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import os
 import warnings
+from collections import defaultdict
 
 import pytest
 import torch
@@ -25,6 +26,7 @@ if HAS_TRITON and not HAS_GPU:
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU")
     config.addinivalue_line("markers", "precisions(*names): what the `precision` fixture takes, if not sage's three")
+    config.addinivalue_line("markers", "thinned: Triton's interpreter runs each case at one precision, in rotation")
 
 
 def pytest_generate_tests(metafunc):
@@ -32,6 +34,25 @@ def pytest_generate_tests(metafunc):
     if "precision" in metafunc.fixturenames and not any("precision" in names for names in named):
         marker = metafunc.definition.get_closest_marker("precisions")
         metafunc.parametrize("precision", marker.args if marker else ["exact", "int8", "int8_fp8"], indirect=True)
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m and -k select
+def pytest_collection_modifyitems(items):
+    tests = defaultdict(lambda: defaultdict(list))  # by function, then by case: its items, one for each precision
+    for item in items:
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        if (
+            params.get("backend") == "triton"
+            and item.get_closest_marker("thinned")
+            and not item.get_closest_marker("gpu")
+        ):
+            case = repr({name: value for name, value in params.items() if name != "precision"})
+            tests[item.originalname][case].append(item)
+    for name, cases in tests.items():
+        for turn, case in enumerate(cases.values(), len(name)):  # so that tests of one case do not all pick the first
+            del case[turn % len(case)]
+            for item in case:
+                item.add_marker("gpu")
 
 
 def pytest_runtest_setup(item):
@@ -56,7 +77,7 @@ def backends_run(monkeypatch):
         forward = module.forward
 
         def watched(call, device, tensors, out, lse):
-            if call.k_len and out.numel():
+            if call.batch and call.k_len and out.numel():
                 names.append(name)
             forward(call, device, tensors, out, lse)
 

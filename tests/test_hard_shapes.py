@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from torch_attn_ops import flash, probe, sage_out
-from torch_attn_ops.meta.call import PRECISIONS
+from torch_attn_ops.meta.call import PRECISIONS, SAGE_PRECISIONS
 
 from .cases import (
     FP8_VALUES,
@@ -18,6 +18,7 @@ from .cases import (
     check,
     each_dim,
     every_precision,
+    on_gpu,
     random_qkv,
     reference,
     relative_l1,
@@ -101,6 +102,7 @@ def test_a_size_of_zero(device, precision, sizes):
 
 
 @each_dim
+@pytest.mark.parametrize("precision", [*SAGE_PRECISIONS, on_gpu("fp8")], indirect=True)
 def test_every_key_length(backend, precision, device, dim):
     q, k, v = random_qkv(device, 9, 257, dim)
     # A key that is dropped or invented would hide in the tolerance, so the scores are alike and lse counts the keys.

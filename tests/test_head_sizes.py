@@ -20,7 +20,7 @@ from .cases import (
     uniform,
 )
 
-pytestmark = every_precision
+pytestmark = [every_precision, pytest.mark.thinned]
 
 
 def each_head_size(*names):

@@ -25,7 +25,7 @@ from .cases import (
 )
 from .ops_helpers import with_gradients
 
-pytestmark = every_precision
+pytestmark = [every_precision, pytest.mark.thinned]
 
 # (batch, heads, kv_heads, q_len, k_len). With many tiles, each block of a CUDA kernel takes one after another.
 each_size = pytest.mark.parametrize(

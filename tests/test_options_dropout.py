@@ -16,7 +16,7 @@ from .cases import (
     two_precisions,
 )
 
-pytestmark = every_precision
+pytestmark = [every_precision, pytest.mark.thinned]
 
 each_size = pytest.mark.parametrize(
     ("batch", "heads", "q_len", "k_len", "options"),

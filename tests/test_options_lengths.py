@@ -29,7 +29,7 @@ from .cases import (
 )
 from .ops_helpers import assert_matches_oracle, bounds, randn
 
-pytestmark = every_precision
+pytestmark = [every_precision, pytest.mark.thinned]
 
 MANY = random.Random(0).choices([0, 1, 17, 63, 64, 65, 128, 191, 192, 193, 300, 385, 640, 1001], k=140)
 each_batch = pytest.mark.parametrize(

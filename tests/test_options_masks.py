@@ -20,7 +20,7 @@ from .cases import (
     uniform,
 )
 
-pytestmark = every_precision
+pytestmark = [every_precision, pytest.mark.thinned]
 
 LOWEST = torch.finfo(torch.bfloat16).min
 HIDDEN = {"bool": False, "-inf": -torch.inf, "-10000": -10_048.0, "lowest": LOWEST}  # bf16 rounds -10,000 up

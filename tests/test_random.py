@@ -83,7 +83,8 @@ def kernel_variants(count):
         value_dim = rng.choice([dim, dim, 48, 128, 200])
         features = draw_features(rng)
         name = "-".join([str(seed), precision, dtype, f"D{dim}_{value_dim}", "+".join(features)])
-        yield pytest.param(seed, precision, DTYPES[dtype], dim, value_dim, features, id=name)
+        marks = [pytest.mark.gpu] if seed >= 16 else []
+        yield pytest.param(seed, precision, DTYPES[dtype], dim, value_dim, features, id=name, marks=marks)
 
 
 @pytest.mark.parametrize(
