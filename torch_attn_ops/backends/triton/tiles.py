@@ -34,7 +34,7 @@ HOPPER = {
         576: Tiles(64, 64, 4, 2, 192),
     },
     "codes, fp32 values": {128: Tiles(64, 64, 4, 2), 576: Tiles(64, 32, 4, 2, 192)},
-    "codes, FP8 values": {128: Tiles(64, 128, 4, 3), 256: Tiles(64, 64, 4, 3), 576: Tiles(64, 64, 4, 2, 128)},
+    "codes, FP8 values": {128: Tiles(64, 128, 4, 3), 256: Tiles(64, 64, 4, 3), 576: Tiles(64, 64, 4, 2, 192)},
 }
 
 # Sized for the 99 KB of shared memory of sm86, sm89 and sm120.
