@@ -23,7 +23,7 @@ from .cases import (
 pytestmark = [every_precision, pytest.mark.thinned]
 
 LOWEST = torch.finfo(torch.bfloat16).min
-HIDDEN = {"bool": False, "-inf": -torch.inf, "-10000": -10_048.0, "lowest": LOWEST}  # bf16 rounds -10,000 up
+HIDDEN = {"bool": False, "-inf": -torch.inf, "-10000": -10_000.0, "lowest": LOWEST}
 each_kind = pytest.mark.parametrize("kind", ["bool", "bias"])
 
 

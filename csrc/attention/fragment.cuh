@@ -29,3 +29,5 @@ DEVICE void hide(u32 (&tile)[SCORES], const u32 (&shown)[2]) {
 // The product that the tensor cores left in a register.
 template <bool INTEGER>
 DEVICE float product(u32 bits) { return INTEGER ? float(int(bits)) : __uint_as_float(bits); }
+
+DEVICE void add_to(u32& score, float x) { score = __float_as_uint(__uint_as_float(score) + x); }

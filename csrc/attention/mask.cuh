@@ -1,9 +1,11 @@
 // The user's mask, and the summary of it that attention/summarize.cu writes.
 #pragma once
 #include "attention/fragment.cuh"
+#include "ptx/mma.cuh"
 
 constexpr int MASK_ROWS = 64, MASK_KEYS = 128;  // the summary describes patches of this size
-constexpr float HIDES = -10000;                 // as in backends/masks.py
+constexpr int PATCHES_A_WORD = 8;
+constexpr float HIDES = -9984;  // as in backends/masks.py
 
 // What a patch has among its entries. False counts as -inf, and True as 0.
 enum Patch : u32 {
@@ -14,7 +16,7 @@ enum Patch : u32 {
 
 struct Mask {
   const char* data;
-  u8* patches;  // (batches, heads, runs of MASK_ROWS, tiles)
+  u8* patches;  // (batches, heads, runs of MASK_ROWS, tiles padded to whole words)
   u32* shown;   // (batches, heads, tiles, rows, 4): for each lane of a quad, the set of its keys that are no holes
   i64 batch_stride, head_stride, row_stride, key_stride;  // in bytes, and 0 where the mask broadcasts
   int batches, heads, rows, keys;                         // 1 where it broadcasts
@@ -28,44 +30,81 @@ struct Mask {
 
   DEVICE int runs() const { return ceil_div(rows, MASK_ROWS); }
   DEVICE int tiles() const { return ceil_div(keys, MASK_KEYS); }
+  DEVICE int pitch() const { return ceil_div(keys, MASK_KEYS * PATCHES_A_WORD) * PATCHES_A_WORD; }
+  DEVICE u32 column(u32 key) const { return min(key, keys - 1) / MASK_KEYS; }
 
   DEVICE Plane plane(int batch, int head) const {
     const i64 index = i64(min(batch, batches - 1)) * heads + min(head, heads - 1);
-    return {data + batch * batch_stride + head * head_stride, patches + index * runs() * tiles(),
+    return {data + batch * batch_stride + head * head_stride, patches + index * runs() * pitch(),
             shown + index * tiles() * rows * 4};
   }
 
-  DEVICE u32 patch(const Plane& plane, u32 query, u32 key) const {
-    const u32 run = min(query, rows - 1) / MASK_ROWS, tile = min(key, keys - 1) / MASK_KEYS;
-    return __ldg(plane.patches + u64(run) * tiles() + tile);
+  DEVICE u64 patch_word(const Plane& plane, u32 query, u32 first_column) const {
+    const u64 run = min(query, rows - 1) / MASK_ROWS;
+    return __ldg(reinterpret_cast<const u64*>(plane.patches + run * pitch() + first_column));
   }
 
   DEVICE u32 shown_keys(const Plane& plane, u32 query, u32 first_key) const {
-    const u32 tile = min(first_key, keys - 1) / MASK_KEYS;
-    return __ldg(plane.shown + (u64(tile) * rows + min(query, rows - 1)) * 4 + quad_lane()) >> first_key % MASK_KEYS / 4;
+    const u64 row = u64(column(first_key)) * rows + min(query, rows - 1);
+    return __ldg(plane.shown + 4 * row + quad_lane()) >> first_key % MASK_KEYS / 4;
   }
 
-  // Adds an additive mask to a thread's scores. With PAIRS, two keys from an even one on can be loaded at once.
-  template <Dtype TYPE, bool PAIRS, int SCORES>
+  // Adds an additive mask to a thread's scores, straight from global memory. `query` is its first row.
+  template <Dtype TYPE, int SCORES>
   DEVICE void add(const Plane& plane, u32 (&tile)[SCORES], int query, int first_key) const {
-    using Entry = Element<TYPE>;
-    struct alignas(2 * sizeof(Entry)) Pair { Entry first, second; };
     const int key = first_key + 2 * quad_lane(), limit = keys == 1 ? 2 * SCORES : keys - key;
-    const i64 step = PAIRS ? sizeof(Entry) : key_stride;
     UNROLL for (int r = 0; r < 2; ++r) {
-      const char* row = plane.data + min(query + 8 * r, rows - 1) * row_stride + key * step;
-      auto at = [&](int i) { return reinterpret_cast<const Entry*>(row + key_of(i) * step); };
-      UNROLL for (int i = 2 * r; i < SCORES; i += 4) {
-        Pair pair = {};
-        if constexpr (PAIRS) {
-          if (key_of(i) < limit) pair = load_global(reinterpret_cast<const Pair*>(at(i)));
-        } else {
-          if (key_of(i) < limit) pair.first = load_global(at(i));
-          if (key_of(i + 1) < limit) pair.second = load_global(at(i + 1));
-        }
-        tile[i] = __float_as_uint(__uint_as_float(tile[i]) + pair.first.value());
-        tile[i + 1] = __float_as_uint(__uint_as_float(tile[i + 1]) + pair.second.value());
+      const char* entry = row(plane, query + 8 * r) + key * key_stride;
+      UNROLL for (int i = 0; i < SCORES; ++i) {
+        if (row_of(i) != r) continue;
+        add_to(tile[i], key_of(i) < limit ? load_global(reinterpret_cast<const Element<TYPE>*>(entry)).value() : 0);
+        entry += (i % 2 ? 7 : 1) * key_stride;
+        // Or the compiler works out all offsets, and starts all loads, at once, and spills them.
+        asm volatile("" : "+l"(entry));
+        if (key_of(i) % 32 == 25) __syncwarp();
       }
     }
   }
+
+  DEVICE const char* row(const Plane& plane, int query) const { return plane.data + min(query, rows - 1) * row_stride; }
+};
+
+// A warp's ROWS rows of an additive mask over one key tile, fetched ahead of their use in copies of COPY_BYTES. The
+// 16-byte pieces of a row are swizzled, so that eight rows lie in different banks.
+template <Dtype TYPE, int ROWS, int KEYS, int COPY_BYTES>
+struct alignas(16) MaskRows {
+  using Entry = Element<TYPE>;
+  static constexpr u32 ROW_BYTES = KEYS * sizeof(Entry), COPIES = ROW_BYTES / COPY_BYTES;  // of a row
+  static constexpr u32 LANES = COPIES < 32 ? COPIES : 32, ROWS_AT_ONCE = 32 / LANES;
+
+  char bytes[ROWS][ROW_BYTES];
+
+  DEVICE void start_loading(const Mask& mask, const Mask::Plane& plane, int first_query, int first_key) {
+    const u32 first_row = lane() / LANES % ROWS;
+    const int rows_left = ROWS == 1 ? 1 : mask.rows - first_query - first_row;
+    __syncwarp();
+    _Pragma("unroll 1") for (u32 copy = lane() % LANES, round = 0; round < COPIES / LANES; ++round, copy += LANES) {
+      const int key = first_key + copy * (COPY_BYTES / sizeof(Entry));
+      const int valid = clamp(mask.keys - key, 0, COPY_BYTES / sizeof(Entry)) * sizeof(Entry);
+      const char* source = mask.row(plane, first_query + first_row) + key * mask.key_stride;
+      UNROLL for (int row = 0; row < ROWS; row += ROWS_AT_ONCE, source += ROWS_AT_ONCE * mask.row_stride) {
+        copy_async<COPY_BYTES>(at(first_row + row, copy * COPY_BYTES), source, row < rows_left ? valid : 0);
+      }
+    }
+  }
+
+  template <int SCORES>
+  DEVICE void add(u32 (&tile)[SCORES]) {
+    struct alignas(2 * sizeof(Entry)) Pair { Entry first, second; };
+    await_copies(), __syncwarp();
+    const u32 row = quad() % ROWS, key = 2 * quad_lane();
+    UNROLL for (int i = 0; i < SCORES; i += 2) {
+      const char* entries = at(row, (key + key_of(i)) * sizeof(Entry)) + 8 * row_of(i) % ROWS * ROW_BYTES;
+      const Pair pair = *reinterpret_cast<const Pair*>(entries);
+      add_to(tile[i], pair.first.value()), add_to(tile[i + 1], pair.second.value());
+    }
+  }
+
+ private:
+  DEVICE char* at(u32 row, u32 byte) { return &bytes[row][byte ^ row * 8 * sizeof(Entry) % 128]; }
 };

@@ -78,25 +78,21 @@ struct RotatedRows {
     return largest;
   }
 
-  // Rounds row r so that `range` becomes the largest code, and returns the scale. Padding becomes zero.
-  template <Dtype CODE>
+  // Rounds row r so that `range` becomes the largest code, and returns the scale. Padding becomes zero. With SATURATE the
+  // row need not have counted towards the range.
+  template <Dtype CODE, bool SATURATE = false>
   DEVICE float quantize(int r, float range, u32 (&words)[BLOCKS], bool exists = true) const {
     constexpr float LIMIT = CODE == Dtype::int8 ? INT8_LIMIT : FP8_LIMIT;
     const float factor = exists ? __fdividef(LIMIT, range) : 0;
     UNROLL for (int b = 0; b < BLOCKS; ++b) {
-      const float(&y)[4] = x[r][b];
+      float y[4];
+      UNROLL for (int i = 0; i < 4; ++i) {
+        y[i] = !SATURATE ? x[r][b][i] : isfinite(x[r][b][i]) ? fminf(fmaxf(x[r][b][i], -range), range) : 0;
+      }
       if constexpr (CODE == Dtype::int8) words[b] = pack_int8(y, factor);
       else words[b] = pack_e4m3(y[0] * factor, y[1] * factor, y[2] * factor, y[3] * factor);
     }
     return range * (UNIT / LIMIT);
-  }
-
-  // Brings a row that did not count towards `range` within it.
-  DEVICE void saturate(int r, float range) {
-    UNROLL for (int c = 0; c < 4 * BLOCKS; ++c) {
-      float& y = x[r][c / 4][c % 4];
-      y = isfinite(y) ? fminf(fmaxf(y, -range), range) : 0;
-    }
   }
 
  private:

@@ -1,6 +1,6 @@
 // The running softmax over key tiles.
 #pragma once
-#include "attention/fragment.cuh"
+#include "attention/mask.cuh"
 
 // INTEGERS says how the products are held, and WEIGHT is the type in which the weights multiply V. Unless SUMS, the
 // tensor cores sum the weights.
@@ -23,28 +23,31 @@ struct Softmax {
   // bring earlier results along. Most tiles leave the tops where they are, and run straight through with one vote.
   //
   // mask.apply(scores) suits any tile, and is used if mask.general(); only then may a factor be negative. If
-  // mask.has_holes(), the keys outside mask.shown have scores lower by at least 10,000. So where even their products
-  // stay within reach of the tops, their weights are zero. Returns whether making them so is left to clear_holes.
+  // mask.has_holes(), the mask takes at least -HIDES from the scores outside mask.shown. Their weights are then zero
+  // unless they lie far above the tops. Returns whether making them so is left to clear_holes.
   template <class TileMask, class Rescale>
   DEVICE bool step(u32 (&tile)[SCORES], const float (&factor)[2], const TileMask& mask, Rescale rescale) {
     float slope[2] = {}, offset[2] = {}, best[2] = {};  // a weight is 2^(product * slope + offset)
     auto outgrows_top = [&](int r) { return fmaf(best[r], slope[r], offset[r]) > SHIFT + SLACK; };
-    bool unusual = mask.general();
+    bool general = mask.general(), unusual = false, holes = mask.has_holes();
     UNROLL for (int r = 0; r < 2; ++r) {
       slope[r] = factor[r] * LOG2_E, offset[r] = fmaf(top[r], -LOG2_E, SHIFT), best[r] = largest_product(tile, r);
       unusual |= outgrows_top(r) | (fabsf(top[r]) >= LARGE);
-      if (SUMS && mask.has_holes()) {
-        if (mask.shown[r] == 0) offset[r] = -infinity();
-        unusual |= !(fmaf(product<INTEGERS>(LOWEST), slope[r], offset[r]) < -160);
-      }
+      // A slope near zero does not take even the lowest product to a weight of zero.
+      if (SUMS) general |= holes & (mask.shown[r] != 0) & !(fmaf(product<INTEGERS>(LOWEST), slope[r], offset[r]) < -160);
     }
-    unusual = any_lane(unusual);
-    if (__builtin_expect(unusual, false)) {
+    if (__builtin_expect(any_lane((unusual | general) & !mask.hides_all()), false)) {
       const float earlier[2] = {top[0], top[1]};
       float raised[2];
-      UNROLL for (int r = 0; r < 2; ++r) best[r] = max_over<4>(best[r]), raised[r] = fmaxf(best[r] * factor[r], top[r]);
-      if (any_lane(mask.general() | mask.has_holes() | (fmaxf(fabsf(raised[0]), fabsf(raised[1])) >= LARGE))) {
+      UNROLL for (int r = 0; r < 2; ++r) {
+        const float with_holes = best[r];
+        if (holes) best[r] = largest_product(tile, r, mask.shown[r]) - (mask.shown[r] ? 0 : infinity());
+        best[r] = max_over<4>(best[r]), raised[r] = fmaxf(best[r] * factor[r], top[r]);
+        general |= fabsf(raised[r]) >= LARGE || (holes && with_holes * factor[r] + HIDES > raised[r] - 200);
+      }
+      if (any_lane(general)) {
         subtract_tops(tile, factor, mask);
+        holes = false;
         // Differences in fixed point cannot hold a NaN. Times zero, an infinite factor or top makes one here.
         UNROLL for (int r = 0; r < 2; ++r) {
           slope[r] = fmaf(factor[r], 0, LOG2_E / FIXED_ONE), offset[r] = fmaf(finite_top(r), 0, SHIFT);
@@ -59,8 +62,12 @@ struct Softmax {
       const float decay[2] = {decay_since(0, earlier[0]), decay_since(1, earlier[1])};
       sum[0] *= decay[0], sum[1] *= decay[1];
       rescale(decay);
-    } else if (SUMS && mask.has_holes()) {
+    }
+    if (SUMS && holes) {
       hide<LOWEST>(tile, mask.shown);
+      UNROLL for (int r = 0; r < 2; ++r) {
+        if (mask.shown[r] == 0) slope[r] = 1, offset[r] = -infinity();
+      }
     }
     UNROLL for (int i = 0; i < SCORES; ++i) {
       const int r = row_of(i);
@@ -72,7 +79,7 @@ struct Softmax {
       else if (i % 4 == 0) sum[0] += weight;
       tile[i] = __float_as_uint(weight);
     }
-    return !SUMS && mask.has_holes() && !unusual;
+    return !SUMS && holes;
   }
 
   // The weights as the A operand of their product with V. In FP8 this is where KEY_ORDER comes from.
@@ -108,7 +115,8 @@ struct Softmax {
   // A row that has seen no key has no maximum, and all its weights are exp(-inf - 0).
   DEVICE float finite_top(int r) const { return top[r] == -infinity() ? 0 : top[r]; }
 
-  static DEVICE float largest_product(const u32 (&tile)[SCORES], int r) {
+  static DEVICE float largest_product(const u32 (&tile)[SCORES], int r, u32 shown = ~0u) {
+    auto bits = [&](int i) { return shown >> bit_of(i) & 1 ? tile[i] : LOWEST; };
     auto largest = [&](auto value) {
       auto early = max(value(2 * r), value(2 * r + 1)), late = max(value(2 * r + 4), value(2 * r + 5));
       UNROLL for (int i = 2 * r + 8; i < SCORES; i += 8) {
@@ -116,8 +124,8 @@ struct Softmax {
       }
       return max(early, late);
     };
-    if constexpr (INTEGERS) return largest([&](int i) { return int(tile[i]); });
-    else return largest([&](int i) { return __uint_as_float(tile[i]); });
+    if constexpr (INTEGERS) return largest([&](int i) { return int(bits(i)); });
+    else return largest([&](int i) { return __uint_as_float(bits(i)); });
   }
 
   // The way that suits any tile: masks the scores, raises the tops, and leaves score - top in place of each product.

@@ -51,5 +51,5 @@ extern "C" __global__ void __launch_bounds__(4 * MASK_ROWS) attn_summarize_mask(
   if (row < mask.rows) mask.shown[((u64(plane) * mask.tiles() + tile) * mask.rows + row) * 4 + quad_lane()] = shown;
   auto any = [](bool condition, Patch flag) { return __syncthreads_or(condition) ? flag : 0u; };
   const u32 patch = any(seen, SEEN) + any(holes, HOLES) + any(biased, BIASED);
-  if (threadIdx.x == 0) mask.patches[blockIdx.x] = patch;
+  if (threadIdx.x == 0) mask.patches[u64(blockIdx.x / mask.tiles()) * mask.pitch() + tile] = patch;
 }

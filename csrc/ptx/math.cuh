@@ -44,12 +44,10 @@ DEVICE float2 unpack(u32 pair) {
 
 // One element of a mask, and what it adds to a score.
 template <Dtype TYPE>
-struct alignas(bytes_of(TYPE)) Element {
-  u8 bytes[bytes_of(TYPE)];
+struct Element {
+  typename Unsigned<bytes_of(TYPE)>::Type bits;
 
   DEVICE float value() const {
-    u64 bits = 0;
-    memcpy(&bits, bytes, sizeof(bytes));
     if constexpr (TYPE == Dtype::boolean) return bits ? 0 : -infinity();
     else if constexpr (TYPE == Dtype::fp64) return __longlong_as_double(bits);
     else if constexpr (TYPE == Dtype::fp32) return __uint_as_float(bits);

@@ -31,11 +31,15 @@ DEVICE void mma_16x8x16(float& c0, float& c1, float& c2, float& c3, const u32 (&
 #undef MMA
 }
 
-// Starts copying 16 bytes to shared memory. Unless `valid`, it reads nothing and writes zeros.
-DEVICE void copy_async(void* shared, const void* global, bool valid) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
-               "r"(valid ? 16 : 0)
-               : "memory");
+// Starts copying BYTES, 4 or 16, to shared memory. It reads only the first `valid`, and writes zeros for the rest.
+template <int BYTES>
+DEVICE void copy_async(void* shared, const void* global, int valid) {
+  const u32 address = shared_address(shared);
+  if constexpr (BYTES == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(global), "r"(valid) : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(global), "r"(valid) : "memory");
+  }
 }
 
 DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

@@ -21,18 +21,18 @@ DEVICE int clamp(int x, int lowest, int highest) { return min(max(x, lowest), hi
 
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
+template <int BYTES> struct Unsigned;
+template <> struct Unsigned<1> { using Type = u8; };
+template <> struct Unsigned<2> { using Type = u16; };
+template <> struct Unsigned<4> { using Type = u32; };
+template <> struct Unsigned<8> { using Type = u64; };
+template <> struct Unsigned<16> { using Type = uint4; };
+
 // Reads memory that no running kernel writes.
 template <class T>
 DEVICE T load_global(const T* pointer) {
-  auto as = [&](auto word) {
-    word = __ldg(reinterpret_cast<const decltype(word)*>(pointer));
-    T value;
-    memcpy(&value, &word, sizeof(T));
-    return value;
-  };
-  if constexpr (sizeof(T) == 1) return as(u8());
-  else if constexpr (sizeof(T) == 2) return as(u16());
-  else if constexpr (sizeof(T) == 4) return as(u32());
-  else if constexpr (sizeof(T) == 8) return as(uint2());
-  else return as(uint4());
+  const auto bits = __ldg(reinterpret_cast<const typename Unsigned<sizeof(T)>::Type*>(pointer));
+  T value;
+  memcpy(&value, &bits, sizeof(T));
+  return value;
 }

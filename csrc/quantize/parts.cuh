@@ -59,9 +59,9 @@ struct Part {
   DEVICE i64 block(const QuantizeParams& p) const { return (i64(batch) * p.heads + head) * p.block_slots + slot; }
   DEVICE i64 sequence_head(const QuantizeParams& p) const { return i64(sequence) * p.heads + head; }
 
-  // A key's weight in the mean. If it is zero, the key does not count towards ranges either.
-  DEVICE float share(const QuantizeParams& p, int key) const {
-    if (key >= span.length) return 0;
-    return Config::shares ? __ldg(p.shares.row(batch, head) + key) : 1.f / span.length;
+  // A key's weight in the mean, if Config::shares. Where it is zero, the key does not count towards ranges either.
+  DEVICE float share(const QuantizeParams& p, int key) const { return __ldg(p.shares.row(batch, head) + key); }
+  DEVICE bool counts(const QuantizeParams& p, int key) const {
+    return key < span.length && (!Config::shares || share(p, key) > 0);
   }
 };

@@ -34,13 +34,13 @@ DEVICE void quantize_keys(const QuantizeParams& p, const Part& part, const typen
     start[channel] = -rotate_lanes(mean);
   }
   const int token = part.index * KEY_BLOCK + key;
-  const bool counts[2] = {part.share(p, token) > 0, part.share(p, token + 8) > 0};
+  const bool counts[2] = {part.counts(p, token), part.counts(p, token + 8)};
   await_copies();
   __syncthreads();
 
   const uint4* row = &block[16 * warp + threadIdx.x % 16][threadIdx.x / 16 % 2];
-  Rotated rows([&](int b, u32(&a)[4]) { load_matrices(a, shared_address(row + 2 * b)); },
-               [&](int b) { return reinterpret_cast<const float4*>(start)[4 * b + threadIdx.x % 4]; });
+  const Rotated rows([&](int b, u32(&a)[4]) { load_matrices(a, shared_address(row + 2 * b)); },
+                     [&](int b) { return reinterpret_cast<const float4*>(start)[4 * b + threadIdx.x % 4]; });
   float range[2];
   UNROLL for (int r = 0; r < 2; ++r) range[r] = counts[r] ? rows.range(r) : Rotated::LEAST_RANGE;
   if constexpr (Config::queries) {
@@ -54,9 +54,8 @@ DEVICE void quantize_keys(const QuantizeParams& p, const Part& part, const typen
 
   UNROLL for (int r = 0; r < 2; ++r) {
     const bool exists = token + 8 * r < part.span.length;
-    if (Config::shares && !counts[r]) rows.saturate(r, range[r]);
     u32 words[Rotated::BLOCKS];
-    const float scale = rows.template quantize<Config::code_type>(r, range[r], words, exists);
+    const float scale = rows.template quantize<Config::code_type, Config::shares>(r, range[r], words, exists);
     if constexpr (Config::queries) {
       const i64 at = part.sequence_head(p) * part.span.rows + token + 8 * r;
       store_quad_row(p.keys.data + at * Reader::STORED, words, exists ? Rotated::BLOCKS : 0);
@@ -72,7 +71,6 @@ DEVICE void quantize_keys(const QuantizeParams& p, const Part& part, const typen
 template <class Reader>
 DEVICE void quantize_values(const QuantizeParams& p, const Part& part, const typename Reader::Block& block) {
   __shared__ float centers[Reader::STORED], factors[Reader::STORED];
-  __shared__ bool counts[KEY_BLOCK];
   if (const int channel = threadIdx.x; channel < Reader::STORED) {
     float center = 0, factor = 1, scale = p.v_descale ? p.v_descale[part.sequence_head(p)] : 1;
     if constexpr (Config::dtype != Dtype::e4m3) {
@@ -87,7 +85,6 @@ DEVICE void quantize_values(const QuantizeParams& p, const Part& part, const typ
       p.values.center[at] = center, p.values.scale[at] = scale;
     }
   }
-  if (Config::shares && threadIdx.x < KEY_BLOCK) counts[threadIdx.x] = part.share(p, part.index * KEY_BLOCK + threadIdx.x) > 0;
   await_copies();
   __syncthreads();
 
@@ -95,9 +92,9 @@ DEVICE void quantize_values(const QuantizeParams& p, const Part& part, const typ
   for (int piece = threadIdx.x / 32; piece < Reader::PIECES; piece += THREADS / 32) {
     const int channel = 8 * piece + quad();
     const float center = centers[channel], factor = factors[channel];
+    // A value that counts and is not finite has spoilt its channel's scale, so only the others depend on this test.
     auto scaled = [&](float x, int key) {
-      const bool stored = key < limit && (!Config::shares || isfinite(x) || counts[first_key + key]);
-      return stored ? (x - center) * factor : 0;
+      return key < limit && (!Config::shares || isfinite(x)) ? (x - center) * factor : 0;
     };
     u32 words[KEY_BLOCK / 16];
     UNROLL for (int first = 0; first < KEY_BLOCK; first += 32) {
@@ -127,7 +124,7 @@ DEVICE void quantize_block(const QuantizeParams& p, const Part& part) {
   else quantize_keys<Reader>(p, part, block);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, WIDTH > 128 ? 1 : Config::shares ? 2 : WIDTH == 128 ? 3 : 4)
+extern "C" __global__ void __launch_bounds__(THREADS, WIDTH > 128 ? 1 : WIDTH == 128 ? 3 : 4)
 attn_quantize(const __grid_constant__ QuantizeParams p) {
   // Backwards, to meet what the first pass left in L2.
   const Part part(p, gridDim.x - 1 - blockIdx.x, p.block_slots);

@@ -50,16 +50,20 @@ struct Source {
   // It has arrived after await_copies and a barrier.
   DEVICE void start_loading(Block& block) const {
     constexpr int STEPS = KEY_BLOCK / ROWS_AT_ONCE;
-    const int first = part.index * KEY_BLOCK + row;
-    uint4 loaded[STEPS];
-    UNROLL for (int i = 0; i < STEPS; ++i) loaded[i] = PLAIN ? uint4{} : load(first + i * ROWS_AT_ONCE);
-    UNROLL for (int i = 0; i < STEPS; ++i) {
-      const int key = first + i * ROWS_AT_ONCE;
-      const uint4 ready = prepared(loaded[i], key);
-      if (piece >= PIECES) continue;
-      uint4& destination = block[row + i * ROWS_AT_ONCE][piece];
-      if constexpr (PLAIN) copy_async(&destination, address(key), exists(key));
-      else destination = ready;
+    auto key = [&](int i) { return part.index * KEY_BLOCK + row + i * ROWS_AT_ONCE; };
+    if constexpr (PLAIN) {
+      if (piece >= PIECES) return;
+      const char* source = address(key(0));
+      UNROLL for (int i = 0; i < STEPS; ++i, source += ROWS_AT_ONCE * (VALUES ? p.v : p.k).token_stride) {
+        copy_async<16>(&block[row + i * ROWS_AT_ONCE][piece], source, exists(key(i)) ? 16 : 0);
+      }
+    } else {
+      uint4 loaded[STEPS];
+      UNROLL for (int i = 0; i < STEPS; ++i) loaded[i] = load(key(i));
+      UNROLL for (int i = 0; i < STEPS; ++i) {
+        const uint4 ready = prepared(loaded[i], key(i));
+        if (piece < PIECES) block[row + i * ROWS_AT_ONCE][piece] = ready;
+      }
     }
   }
 

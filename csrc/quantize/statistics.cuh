@@ -38,18 +38,19 @@ DEVICE void tally_chunk(const QuantizeParams& p, const Part& part, Tallies... ta
   const Source<VALUES> source{p, part};
   const int chunk_keys = ceil_div(part.span.rows, part.chunks());
   const int end = min(part.span.length, (part.index + 1) * chunk_keys);
+  const float even_share = 1.f / part.span.length;
   for (int first = part.index * chunk_keys; first < end; first += IN_FLIGHT * STEP) {
     auto key = [&](int i) { return first + source.row + i * STEP; };
     uint4 pieces[IN_FLIGHT];
     float shares[IN_FLIGHT];
     UNROLL for (int i = 0; i < IN_FLIGHT; ++i) {
       const int at = min(key(i), end - 1);
-      pieces[i] = source.load(at), shares[i] = part.share(p, at);
+      pieces[i] = source.load(at), shares[i] = Config::shares ? part.share(p, at) : even_share;
     }
     UNROLL for (int i = 0; i < IN_FLIGHT; ++i) {
       float x[8];
       unpack_piece(source.prepared(pieces[i], key(i)), x);
-      if (key(i) < end && shares[i] > 0) (tallies.add(x, shares[i]), ...);
+      if (key(i) < end && (!Config::shares || shares[i] > 0)) (tallies.add(x, shares[i]), ...);
     }
   }
   (tallies.store(source), ...);
@@ -58,9 +59,10 @@ DEVICE void tally_chunk(const QuantizeParams& p, const Part& part, Tallies... ta
 // The statistic of channel threadIdx.x over the whole head.
 template <Statistic S>
 DEVICE float joined(const QuantizeParams& p, const Part& part) {
+  const float* first = part.partial(p, 0, S) + threadIdx.x;
   float total = neutral<S>();
   UNROLL for (int chunk = 0; chunk < Config::most_chunks; ++chunk) {
-    total = join<S>(total, chunk < part.chunks() ? part.partial(p, chunk, S)[threadIdx.x] : neutral<S>());
+    total = join<S>(total, chunk < part.chunks() ? first[chunk * STATISTICS * WIDTH] : neutral<S>());
   }
   return total;
 }

@@ -70,7 +70,7 @@ struct Accumulator {
     if constexpr (FP8) add_total(shared, softmax), weights.kept[0] = sum[CHANNELS], weights.kept[1] = sum[CHANNELS + 2];
     UNROLL for (int r = 0; r < 2; ++r) {
       // Otherwise the softmax's own sum only paces its loop, but has to be used or the compiler drops it.
-      weights.all[r] = SOFTMAX_SUMS ? sum_over<4>(softmax.sum[r]) : fmaf(softmax.sum[0], 0, weights.kept[r]);
+      weights.all[r] = SOFTMAX_SUMS ? sum_over<4>(softmax.sum[r]) : weights.kept[r] + fminf(softmax.sum[0], 0);
     }
     return weights;
   }

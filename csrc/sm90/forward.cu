@@ -48,11 +48,13 @@ struct Attention {
     auto weigh = [&](Scores& scores, const KeyNote& note, const auto& mask, auto rescale) {
       float factor[2] = {queries.scale[0] * note.scale, queries.scale[1] * note.scale};
       share.weigh(scores, factor, mask, softmax, rescale, weights);
+      share.fetch_bias(note.next, note.next_patches);
     };
 
     Scores first;
     KeyNote note = await_keys(streamed, tile);
     queries.start_scores(first, shared.keys(streamed));
+    share.fetch_bias(tile, note.patches);
     const auto first_mask = share.tile_mask(tiles, tile, note);
     wgmma_wait<0>(), pin(first), shared.key_ring.release(streamed);
     weigh(first, note, first_mask, [](auto) {});
@@ -106,8 +108,8 @@ struct Attention {
     shared.key_ring.await(at);
     const KeyNote& note = shared.key_note(at);
     const float scale = C::quantized_keys ? note.scale : 1;
-    if constexpr (Shared::MASK) return {scale, note.next, note.patches};
-    else return {scale, tile - 1, 0};
+    if constexpr (Shared::MASK) return {scale, note.next, note.patches, note.next_patches};
+    else return {scale, tile - 1};
   }
 
   // A weight of zero does not cancel a NaN. Only the tile that is visited first can reach past the sequence's end.

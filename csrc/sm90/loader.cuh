@@ -11,7 +11,9 @@ struct Loader {
   const ForwardParams& p;
   Shared& shared;
   u32 n = 0, streamed = 0;  // query tiles and key tiles so far
+  int owed_tile = -1;       // the previous query tile's last key tile, if its values are still to be loaded
 
+  // The longest wait is that for room for values. The next query tile is worked out during the last such wait.
   DEVICE void run() {
     for (int job = p.schedule.first(); job < p.schedule.jobs; job = p.schedule.after(job)) {
       const QueryTile tile = C::packed ? p.schedule.template packed_tile<TILE_QUERIES>(p.problem, job)
@@ -20,11 +22,21 @@ struct Loader {
       if (!describe(tile, work)) continue;
       Visit visit = next_visit(work, work.last_tile);
       work.last_tile = visit.tile;
-      load_queries(work);
+      if constexpr (C::query_stages > 1) load_queries(work);
+      load_owed_values();
+      if constexpr (C::query_stages == 1) load_queries(work);
       if (C::quantized_keys || Shared::FP8_VALUES) await_previous_grid();
-      load_keys_and_values(work, visit);
+      const Source source(p, work);
+      _Pragma("unroll 1") for (const int first_tile = work.first_tile; visit.tile >= first_tile;) {
+        const Visit next = next_visit(work, visit.tile - 1);
+        load_keys(source, visit, next);
+        if (next.tile >= first_tile) load_values(source, visit.tile);
+        else owed_tile = visit.tile;
+        visit = next;
+      }
       ++n;
     }
+    load_owed_values();
     shared.query_ring.await_room(n);
     shared.work(n).groups = 0;
     shared.query_ring.announce(n, 0);
@@ -34,6 +46,20 @@ struct Loader {
   struct Visit {
     int tile;
     u32 patches;
+  };
+
+  // Where a query tile's keys lie, as given and in the quantized forms.
+  struct Source {
+    int batch, head;
+    u32 start, first_block;
+    const float* scales;
+
+    DEVICE Source(const ForwardParams& p, const Work& work) : batch(work.batch), head(work.kv_head) {
+      const u32 total = p.problem.keys.total;
+      const u32 blocks = C::packed ? total / KEY_BLOCK + p.problem.keys.sequences : ceil_div(total, KEY_BLOCK);
+      start = C::packed ? work.sequence.keys.start : 0, first_block = C::packed ? start / KEY_BLOCK + work.index : 0;
+      scales = p.keys.scale + (i64(batch) * p.problem.kv_heads + head) * blocks + first_block;
+    }
   };
 
   // Returns whether the tile has any queries.
@@ -60,13 +86,21 @@ struct Loader {
   // The first key tile from `tile` down of which the mask leaves some query anything.
   DEVICE Visit next_visit(const Work& work, int tile) const {
     if constexpr (Shared::MASK) {
-      _Pragma("unroll 1") for (; tile >= work.first_tile; --tile) {
-        u32 patches = 0;
+      constexpr int TILES_A_PATCH = MASK_KEYS / C::keys;
+      _Pragma("unroll 1") while (tile >= work.first_tile) {
+        const int column = p.mask.column(tile * C::keys), first_column = column / PATCHES_A_WORD * PATCHES_A_WORD;
+        u64 words[C::groups], any = 0;
         UNROLL for (int group = 0; group < C::groups; ++group) {
-          const int query = max(work.first_query + group * GROUP_ROWS, 0);
-          patches |= p.mask.patch(work.mask, query, tile * C::keys) << 8 * group;
+          any |= words[group] = p.mask.patch_word(work.mask, max(work.first_query + group * GROUP_ROWS, 0), first_column);
         }
-        if (patches & SEEN * 0x010101) return {tile, patches};
+        // The last one, up to `column`, that is seen; or -1.
+        const int found = 63 - __clzll(any & SEEN * 0x0101010101010101ull >> 8 * (first_column + 7 - column)) >> 3;
+        if (first_column + found < column) tile = (first_column + found + 1) * TILES_A_PATCH - 1;
+        if (found >= 0 && tile >= work.first_tile) {
+          u32 patches = 0;
+          UNROLL for (int group = 0; group < C::groups; ++group) patches |= u8(words[group] >> 8 * found) << 8 * group;
+          return {tile, patches};
+        }
       }
     }
     return {tile, 0};
@@ -81,26 +115,26 @@ struct Loader {
     }
   }
 
-  DEVICE void load_keys_and_values(const Work& work, Visit visit) {
-    const int batch = work.batch, head = work.kv_head, first_tile = work.first_tile;
-    const u32 start = C::packed ? work.sequence.keys.start : 0, total = p.problem.keys.total;
-    const u32 first_block = C::packed ? start / KEY_BLOCK + work.index : 0;
-    const u32 blocks = C::packed ? total / KEY_BLOCK + p.problem.keys.sequences : ceil_div(total, KEY_BLOCK);
-    const float* scales = p.keys.scale + (i64(batch) * p.problem.kv_heads + head) * blocks;
-    _Pragma("unroll 1") for (; visit.tile >= first_tile; ++streamed) {
-      const u32 key = visit.tile * C::keys, block = first_block + key / KEY_BLOCK, patches = visit.patches;
-      [[maybe_unused]] const float scale = C::quantized_keys ? scales[block] : 1;
-      visit = next_visit(work, visit.tile - 1);
+  DEVICE void load_keys(const Source& source, Visit visit, Visit next) {
+    const u32 key = visit.tile * C::keys;
+    const KeyNote note{C::quantized_keys ? source.scales[key / KEY_BLOCK] : 1, next.tile, visit.patches, next.patches};
+    shared.key_ring.await_room(streamed);
+    if (C::quantized_keys || Shared::MASK) shared.key_note(streamed) = note;
+    Barrier& loaded = shared.key_ring.announce(streamed, Shared::Keys::LOADED_BYTES);
+    const int first_row = C::quantized_keys ? source.first_block * KEY_BLOCK : source.start;
+    shared.keys(streamed).load(p.k, loaded, source.batch, source.head, first_row + key);
+  }
 
-      shared.key_ring.await_room(streamed);
-      if (C::quantized_keys || Shared::MASK) shared.key_note(streamed) = {scale, visit.tile, patches};
-      Barrier& keys_loaded = shared.key_ring.announce(streamed, Shared::Keys::LOADED_BYTES);
-      shared.keys(streamed).load(p.k, keys_loaded, batch, head, (C::quantized_keys ? first_block * KEY_BLOCK : start) + key);
+  DEVICE void load_values(const Source& source, int tile) {
+    const u32 key = tile * C::keys, block = source.first_block + key / KEY_BLOCK;
+    const int row = Shared::FP8_VALUES ? block * stored_width(C::value_dim) : source.start + key;
+    shared.value_ring.await_room(streamed);
+    Barrier& loaded = shared.value_ring.announce(streamed, Shared::Values::LOADED_BYTES);
+    shared.values(streamed++).load(p.v, loaded, source.batch, source.head, row, Shared::FP8_VALUES ? key % KEY_BLOCK : 0);
+  }
 
-      shared.value_ring.await_room(streamed);
-      Barrier& values_loaded = shared.value_ring.announce(streamed, Shared::Values::LOADED_BYTES);
-      const int row = Shared::FP8_VALUES ? block * stored_width(C::value_dim) : start + key;
-      shared.values(streamed).load(p.v, values_loaded, batch, head, row, Shared::FP8_VALUES ? key % KEY_BLOCK : 0);
-    }
+  DEVICE void load_owed_values() {
+    if (owed_tile >= 0) load_values(Source(p, shared.work(n - 1)), owed_tile);
+    owed_tile = -1;
   }
 };

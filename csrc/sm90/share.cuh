@@ -60,14 +60,14 @@ struct Share {
     u32 shown[2];
 
     DEVICE bool general() const { return !is_whole || (C::mask_type != Dtype::boolean && patch & BIASED); }
+    DEVICE bool hides_all() const { return Shared::MASK && !(patch & SEEN); }
     DEVICE bool has_holes() const { return patch & HOLES; }
 
     DEVICE void apply(Scores& scores) const {
       const int query = share.query(0);
       if constexpr (Shared::MASK && C::mask_type != Dtype::boolean) {
-        if (patch & (HOLES | BIASED)) {
-          share.p.mask.template add<C::mask_type, C::mask_pairs>(share.work.mask, scores, query, first_key);
-        }
+        if (patch & (HOLES | BIASED)) share.add_mask(scores, first_key, patch & BIASED);
+        if (is_whole) return;
       }
       const Sequence& sequence = share.work.sequence;
       u32 visible[2];
@@ -87,6 +87,13 @@ struct Share {
       mask.shown[1] = C::key_mask ? mask.shown[0] : p.mask.shown_keys(work.mask, query(1), mask.first_key);
     }
     return mask;
+  }
+
+  // A biased tile is sure to need the mask's entries.
+  DEVICE void fetch_bias(int tile, u32 patches) const {
+    if constexpr (C::mask_copy_bytes > 0) {
+      if (patches >> 8 * group & BIASED) fetch_mask(tile * C::keys);
+    }
   }
 
   // From a tile of products, each of which stands for a score once multiplied by its row's factor, to their weights.
@@ -139,6 +146,24 @@ struct Share {
   }
 
  private:
+  DEVICE auto& mask_rows() const {
+    using Rows = MaskRows<C::mask_type, Shared::MASK_WARP_ROWS, C::keys, C::mask_copy_bytes>;
+    return *reinterpret_cast<Rows*>(shared.mask_rows[thread() / 32 - 4]);
+  }
+
+  DEVICE void fetch_mask(int first_key) const {
+    mask_rows().start_loading(p.mask, work.mask, first_query + thread() % GROUP_THREADS / 32 * 16, first_key);
+  }
+
+  DEVICE void add_mask(Scores& scores, int first_key, bool fetched) const {
+    if constexpr (C::mask_copy_bytes > 0) {
+      if (!fetched) fetch_mask(first_key);
+      mask_rows().add(scores);
+    } else {
+      p.mask.template add<C::mask_type>(work.mask, scores, query(0), first_key);
+    }
+  }
+
   DEVICE float scale() const { return C::query_type == Dtype::e4m3 ? work.scale : p.problem.scale; }
   DEVICE float& mean_score(int r) const { return shared.mean_scores[group * GROUP_ROWS + first_row() + 8 * r]; }
   DEVICE i64 kv_head_index() const { return i64(work.index) * p.problem.kv_heads + work.kv_head; }

@@ -39,12 +39,13 @@ struct Work {
 struct alignas(16) KeyNote {
   float scale;
   int next;     // the tile to visit after this one; below the work's first if there is none
-  u32 patches;  // the mask's, a byte for each warpgroup
+  u32 patches, next_patches;  // the mask's, a byte for each warpgroup
 };
 
 template <class C>
 struct Storage {
   static constexpr bool FP8_VALUES = C::value_type == Dtype::e4m3, MASK = C::mask_type != Dtype::none;
+  static constexpr int MASK_WARP_ROWS = C::key_mask ? 1 : 16;
   // A warpgroup may still be storing one tile's output while those of the whole query ring are announced, and the
   // next one is being worked out.
   static constexpr int WORKS = 4;
@@ -68,6 +69,7 @@ struct Storage {
   Keys key_tiles[C::stages];
   Values value_tiles[C::stages];
   float4 own_totals[C::groups][C::totals_replace_queries ? 1 : TOTALS];
+  alignas(16) char mask_rows[4 * C::groups][C::mask_copy_bytes ? MASK_WARP_ROWS * C::keys * bytes_of(C::mask_type) : 1];
   float mean_scores[C::groups * GROUP_ROWS];  // scale * q . mean(k)
   KeyNote key_notes[C::stages];
   Work works[WORKS];

@@ -1,25 +1,10 @@
 """The limits that back ends share."""
 
-import torch
-
 from ..meta.call import Call
 from ..meta.device import Capabilities
 from ..meta.staging import Staging
 
-DTYPES = (torch.float16, torch.bfloat16)
-HEAD_DIMS = (64, 128)
 MAX_LENGTH = 2**30  # token indices, and sums of two of them, are 32-bit
-
-
-def kernel_refusals(call: Call) -> list[str]:
-    reasons = [f"{option} is not supported" for option in sorted(call.options)]
-    if call.dtype not in DTYPES:
-        reasons.append(f"the dtype is {call.dtype}, not torch.float16 or torch.bfloat16")
-    if call.head_dim not in HEAD_DIMS:
-        reasons.append(f"the head size is {call.head_dim}, not 64 or 128")
-    if call.value_dim != call.head_dim:
-        reasons.append(f"v's head size, {call.value_dim}, differs from q's, {call.head_dim}")
-    return reasons + length_refusals(call.q_len, call.k_len)
 
 
 def length_refusals(*lengths: int) -> list[str]:

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-HIDES = -10_000  # an additive key mask at or below this hides its key from the means and scales
+# An additive key mask at or below this hides its key from the means and scales. It is -10,000 as bf16 holds it.
+HIDES = -9_984
 
 
 def compact(mask: Tensor) -> Tensor:

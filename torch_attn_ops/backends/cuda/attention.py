@@ -17,7 +17,8 @@ from .arguments import QUANTIZED, ROWS, TOKENS, Strides, pointer
 from .masks import NO_MASK, summarize
 from .quantize import quantize
 from .schedule import needs_counter, schedule
-from .variants import GROUP_ROWS, Forward, MaskKind, bytes_of, forward_variant, load
+from .tiles import GROUP_ROWS
+from .variants import Forward, MaskKind, bytes_of, forward_variant, load
 
 # ForwardParams, in four runs: what every call has its own addresses for, the rest of the schedule, the problem with
 # its options, and the mask.

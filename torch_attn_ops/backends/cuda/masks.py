@@ -25,12 +25,20 @@ NO_MASK = Summary(bytes(_MASK.size), MaskKind(), ())
 def summarize(mask: Tensor, device: Capabilities, stream: int) -> Summary:
     batches, heads, rows, keys = mask.shape
     tiles, size = -(-keys // _PATCH_KEYS), mask.element_size()
-    patches = mask.new_empty((batches, heads, -(-rows // _PATCH_ROWS), tiles), dtype=torch.uint8)
+    runs = batches * heads * -(-rows // _PATCH_ROWS)
+    patches = mask.new_empty((runs, -(-tiles // 8)), dtype=torch.int64)  # a byte each
     shown = mask.new_empty((batches, heads, tiles, rows, 4), dtype=torch.int32)
     strides = [0 if length == 1 else stride * size for length, stride in zip(mask.shape, mask.stride(), strict=True)]
     packed = _MASK.pack(mask.data_ptr(), patches.data_ptr(), shown.data_ptr(), *strides, *mask.shape)
     dtype = DTYPES[mask.dtype]
-    load(Summarize(dtype), "attn_summarize_mask", device, 4 * _PATCH_ROWS).launch(patches.numel(), packed, stream)
-    offsets = mask.data_ptr(), *strides[:3], keys * size
-    pairs = dtype != "boolean" and strides[3] == size and all(offset % (2 * size) == 0 for offset in offsets)
-    return Summary(packed, MaskKind(dtype, key_mask=rows == 1, mask_pairs=pairs), (patches, shown))
+    load(Summarize(dtype), "attn_summarize_mask", device, 4 * _PATCH_ROWS).launch(runs * tiles, packed, stream)
+    copy_bytes = _copy_bytes(mask, strides) if keys > 1 else 0
+    return Summary(packed, MaskKind(dtype, rows == 1, copy_bytes), (patches, shown))
+
+
+def _copy_bytes(mask: Tensor, strides: list[int]) -> int:
+    """The widest copy that can bring an additive mask to shared memory, or 0."""
+    size = mask.element_size()
+    widths = (16, 4) if size in (2, 4) else ()
+    offsets = mask.data_ptr(), *strides[:3]
+    return next((w for w in widths if size in (w, strides[3]) and all(x % w == 0 for x in offsets)), 0)

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from ...meta.call import Call
 from ...meta.device import Capabilities
-from .variants import GROUP_ROWS, Forward, bytes_of
+from .tiles import GROUP_ROWS
+from .variants import Forward, bytes_of
 
 _FEW_WAVES = 8
 

@@ -2,8 +2,17 @@
 
 from typing import NamedTuple
 
+GROUP_ROWS = 64  # queries that one warpgroup computes
 SHARED_BYTES = 227 * 1024  # one block has a multiprocessor to itself
 _DIMS = (64, 96, 128, 192, 256)
+
+
+class Operands(NamedTuple):
+    query_bytes: int  # of an element in shared memory
+    key_bytes: int
+    value_bytes: int
+    head_dim: int
+    value_dim: int
 
 
 class Tiles(NamedTuple):
@@ -45,6 +54,34 @@ _TABLE = {
 }
 
 
-def forward_tiles(key_bytes: int, value_bytes: int, head_dim: int, value_dim: int) -> Tiles:
-    rows = _TABLE[key_bytes, value_bytes].items()
-    return next(tiles for (head, value), tiles in rows if head >= head_dim and value >= value_dim)
+def forward_tiles(operands: Operands) -> Tiles:
+    rows = _TABLE[operands.key_bytes, operands.value_bytes].items()
+    return next(tiles for (head, value), tiles in rows if head >= operands.head_dim and value >= operands.value_dim)
+
+
+def tiles_beside_mask(operands: Operands, mask_bytes: int) -> Tiles | None:
+    """The nearest tiles that leave room for an additive mask, of which a warpgroup keeps `mask_bytes` a key, if any do."""
+    best = forward_tiles(operands)
+    short = best._replace(keys=64, late_steps=min(best.late_steps, 2 * operands.value_bytes))
+    shorter = short._replace(queries_in_registers=True, totals_replace_queries=True)
+    choices = (
+        tiles._replace(stages=stages, query_stages=1)
+        for tiles in (best, short, *[shorter] * (operands.value_bytes == 1))
+        for stages in (4, 3, 2)
+    )
+    return next((tiles for tiles in choices if _shared_bytes(operands, tiles, mask_bytes) <= SHARED_BYTES), None)
+
+
+def _shared_bytes(operands: Operands, tiles: Tiles, mask_bytes: int) -> int:
+    """At least the size of `Storage`, with one stage of queries. The kernel asserts that it fits."""
+
+    def tile(rows: int, row_bytes: int) -> int:
+        return -(-rows * (64 if row_bytes <= 64 else -(-row_bytes // 128) * 128) // 1024) * 1024
+
+    fp8 = operands.value_bytes == 1
+    queries = tile(GROUP_ROWS, operands.head_dim * operands.query_bytes)
+    totals = (operands.value_dim // 8 + 1) * 2048 * fp8
+    keys = tile(tiles.keys, operands.head_dim * operands.key_bytes)
+    values = tile(operands.value_dim + 8, tiles.keys) if fp8 else tile(tiles.keys, 2 * operands.value_dim)
+    group = max(queries, totals) if tiles.totals_replace_queries else queries + totals
+    return tiles.groups * (group + tiles.keys * mask_bytes) + tiles.stages * (keys + values) + 2048

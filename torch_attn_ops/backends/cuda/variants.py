@@ -16,18 +16,18 @@ from ...meta.call import Call
 from ...meta.device import Capabilities
 from ...meta.quantized import stored_width
 from ...meta.staging import Staging
-from .tiles import SHARED_BYTES, forward_tiles, tile_dim
+from .tiles import GROUP_ROWS, SHARED_BYTES, Operands, forward_tiles, tile_dim, tiles_beside_mask
 
 Dtype = Literal["none", "boolean", "int8", "e4m3", "fp16", "bf16", "fp32", "fp64"]
 DTYPES: dict[torch.dtype, Dtype] = {
     torch.bool: "boolean",
+    torch.int8: "int8",
     torch.float8_e4m3fn: "e4m3",
     torch.float16: "fp16",
     torch.bfloat16: "bf16",
     torch.float32: "fp32",
     torch.float64: "fp64",
 }
-GROUP_ROWS = 64  # queries that one warpgroup computes
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Quantize(Variant):
 class MaskKind(NamedTuple):
     mask_type: Dtype = "none"
     key_mask: bool = False  # it has one row
-    mask_pairs: bool = False  # its entries can be loaded two at a time
+    mask_copy_bytes: int = 0  # that one copy to shared memory moves; 0 if its entries are read where they lie
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class Forward(Variant):
     # The fields of MaskKind, and those of Tiles.
     mask_type: Dtype
     key_mask: bool
-    mask_pairs: bool
+    mask_copy_bytes: int
     stages: int
     query_stages: int
     queries_in_registers: bool
@@ -113,8 +113,7 @@ class Forward(Variant):
 
 
 def bytes_of(dtype: Dtype) -> int:
-    """Of an operand of a product."""
-    return 1 if dtype in ("int8", "e4m3") else 2
+    return next(known.itemsize for known, name in DTYPES.items() if name == dtype)
 
 
 def forward_variant(call: Call, mask: MaskKind) -> Forward:
@@ -124,9 +123,13 @@ def forward_variant(call: Call, mask: MaskKind) -> Forward:
     quantized_keys = score_type != given
     head_dim = stored_width(call.head_dim) if quantized_keys else tile_dim(call.head_dim)
     value_dim = tile_dim(call.value_dim)
+    query_type = "int8" if "q" in call.staged else given
+    operands = Operands(*map(bytes_of, (query_type, score_type, value_type)), head_dim, value_dim)
+    mask_rows = 4 if mask.key_mask else GROUP_ROWS  # each warp keeps its own
+    roomy = tiles_beside_mask(operands, mask_rows * bytes_of(mask.mask_type)) if mask.mask_copy_bytes else None
     return Forward(
         dtype=out,
-        query_type="int8" if "q" in call.staged else given,
+        query_type=query_type,
         score_type=score_type,
         value_type=value_type,
         quantized_keys=quantized_keys,
@@ -136,8 +139,8 @@ def forward_variant(call: Call, mask: MaskKind) -> Forward:
         softcap=call.softcap > 0,
         alibi="alibi_slopes" in call.options,
         dropout=call.dropout_p > 0,
-        **mask._asdict(),
-        **forward_tiles(bytes_of(score_type), bytes_of(value_type), head_dim, value_dim)._asdict(),
+        **(mask if roomy else mask._replace(mask_copy_bytes=0))._asdict(),
+        **(roomy or forward_tiles(operands))._asdict(),
     )
 
 
