@@ -1,8 +1,9 @@
 """Quantized forms as users hold them, and the description of a call that attends over them.
 
 A public form is a list: the fields of its tuple in quantized.py, then a tag. The tag has the source's dtype and the
-shape (batch, heads, tokens, FORMAT_VERSION, 0), so it says all that with no memory and no read from the device, and
-stays true when every tensor of the form is sliced alike by batch or head.
+shape (batch, heads, tokens, dim, FORMAT_VERSION, 0), so it says all that with no memory and no read from the device,
+and stays true when every tensor of the form is sliced alike by batch or head. Whatever a later version changes, its tag
+must end in (version, 0), so that any release can tell which version it was given.
 """
 
 import dataclasses
@@ -34,7 +35,8 @@ _ROLES = {(2, torch.int8): "q", (3, torch.int8): "k", (3, torch.float8_e4m3fn): 
 
 
 def empty_form(staging: Staging) -> list[Tensor]:
-    tag = staging.extent.empty(staging.batch, staging.heads, staging.tokens, FORMAT_VERSION, 0, dtype=staging.dtype)
+    sizes = staging.batch, staging.heads, staging.tokens, staging.dim
+    tag = staging.extent.empty(*sizes, FORMAT_VERSION, 0, dtype=staging.dtype)
     return [*empty_fields(staging.role, staging.extent, staging.dim), tag]
 
 
@@ -58,7 +60,7 @@ def _build(q: Specs, k: Specs, v: Specs, values: tuple[Any, ...]) -> Call:
     arguments = Arguments(*values)._replace(precision="int8_fp8" if len(v) > 1 else "int8")
     check_choice("tensor_layout", arguments.tensor_layout)
     keys = _source("k", k, arguments.tensor_layout)
-    queries = q[0] if len(q) == 1 else _source("q", q, arguments.tensor_layout, keys[0][3])
+    queries = q[0] if len(q) == 1 else _source("q", q, arguments.tensor_layout)
     sources = [queries, keys, v[0] if len(v) == 1 else _source("v", v, arguments.tensor_layout)]
     if all(len(shape) == 4 for shape, _, _ in sources):
         sources = _with_one_batch(sources, q_is_plain=len(q) == 1)
@@ -76,28 +78,32 @@ def _with_one_batch(sources: list[Spec], q_is_plain: bool) -> list[Spec]:
     return [((batch, *x[0][1:]), x[1], x[2]) if surely(x[0][0] == 1) else x for x in sources]
 
 
-def _source(name: str, form: Specs, layout: str, dim: int | None = None) -> Spec:
-    """Check a form, and describe the tensor that it was made from. Only q's form does not tell its head size."""
-    if len(form) < 2 or len(form[-1][0]) != 5 or surely(form[-1][0][4] != 0):
-        allowed = "" if name == "k" else ", or a plain tensor"
-        raise ValueError(f"{name} does not end in a tag; it must be the whole list that quantize_{name} gives{allowed}")
-    *fields, ((batch, heads, tokens, version, _), dtype, device) = form
-    if surely(version != FORMAT_VERSION):
+def _check_tag(name: str, tag: Sequence[int]) -> None:
+    is_tag = len(tag) >= 2 and not surely(tag[-1] != 0)
+    if is_tag and surely(tag[-2] != FORMAT_VERSION):
         raise ValueError(
-            f"{name} is a form of version {version}; this release reads version {FORMAT_VERSION}, "
+            f"{name} is a form of version {tag[-2]}; this release reads version {FORMAT_VERSION}, "
             "so quantize it again or use the release that made it"
         )
+    if not is_tag or len(tag) != 6:
+        allowed = "" if name == "k" else ", or a plain tensor"
+        raise ValueError(f"{name} does not end in a tag; it must be the whole list that quantize_{name} gives{allowed}")
+
+
+def _source(name: str, form: Specs, layout: str) -> Spec:
+    """Check a form, and describe the tensor that it was made from."""
+    _check_tag(name, form[-1][0] if len(form) > 1 else ())
+    *fields, ((batch, heads, tokens, dim, _, _), dtype, device) = form
     role = _ROLES.get((len(fields), fields[0][1]))
     if role != name:
         found = f"a form from quantize_{role}" if role else f"a list of {len(form)} that starts with {fields[0][1]}"
         raise ValueError(f"{name} is {found}; it must be the whole list that quantize_{name} gives")
-    dim = (0, *fields[-1][0])[-1] if dim is None else dim
     expected = stored_fields(name, Extent(batch, heads, tokens, device), dim)
     for field, found_spec, (shape, kind) in zip(FORMS[name]._fields, fields, expected, strict=True):
         if found_spec[1:] != (kind, device) or differ(found_spec[0], shape):
             raise ValueError(
                 f"{name}'s {field} is {_shown(found_spec)}; it must be {_shown((shape, kind, device))}, for its tag's "
-                f"(batch, heads, tokens) = {batch, heads, tokens} and a head size of {dim}"
+                f"(batch, heads, tokens, dim) = {batch, heads, tokens, dim}"
             )
     return ((batch, heads, tokens, dim) if layout == "HND" else (batch, tokens, heads, dim)), dtype, device
 

@@ -38,7 +38,7 @@ def test_version_1_decodes_as_the_manual_says(stored):
     (q_data, q_scale), (k_data, k_scale, mean), (v_data, v_scale, center) = (
         [x[0, 0].cpu().double() for x in form[:-1]] for form in forms
     )
-    assert [form[-1].shape for form in forms] == [(*x.shape[:3], 1, 0) for x in sources]
+    assert [form[-1].shape for form in forms] == [(*x.shape, 1, 0) for x in sources]
 
     width = q_data.shape[-1]
     n = 64 if width % 128 else 128

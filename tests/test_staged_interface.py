@@ -132,11 +132,13 @@ def test_bad_forms_raise_before_any_launch(monkeypatch):
         {"k": v, "v": k},
         {"q": k},
         {"k": [k[0].float(), *k[1:]]},
-        {"k": [*k[:3], k[3].new_empty(2, 2, 130, 99, 0)]},
+        {"k": [*k[:3], k[3].new_empty(2, 2, 130, 64, 99, 0)]},
+        {"k": [k[0], k[3].new_empty(2, 2, 2, 0)]},
         {"k": [k[0][:, :1], *k[1:]]},
         {"k": [x[:, :, :100] for x in k]},
         {"v": [v[0], v[1].half(), *v[2:]]},
         {"q": quantize_q(plain_q.repeat(1, 1, 1, 2))},
+        {"q": quantize_q(plain_q[..., :40]), "k": quantize_k(plain_k[..., :48])},
         {"q": quantize_q(plain_q.half())},
         {"v": quantize_v(plain_v[:, :, :129])},
         {"q": plain_q[:1]},
@@ -165,14 +167,18 @@ ValueError: k is a list of 4 that starts with float32;
     it must be the whole list that quantize_k gives
 ValueError: k is a form of version 99;
     this release reads version 1, so quantize it again or use the release that made it
+ValueError: k is a form of version 2;
+    this release reads version 1, so quantize it again or use the release that made it
 ValueError: k's data is int8 (2, 1, 256, 64) on cpu;
-    it must be int8 (2, 2, 256, 64) on cpu, for its tag's (batch, heads, tokens) = (2, 2, 130) and a head size of 64
+    it must be int8 (2, 2, 256, 64) on cpu, for its tag's (batch, heads, tokens, dim) = (2, 2, 130, 64)
 ValueError: k's data is int8 (2, 2, 100, 64) on cpu;
-    it must be int8 (2, 2, 128, 64) on cpu, for its tag's (batch, heads, tokens) = (2, 2, 100) and a head size of 64
+    it must be int8 (2, 2, 128, 64) on cpu, for its tag's (batch, heads, tokens, dim) = (2, 2, 100, 64)
 ValueError: v's scale is float16 (2, 2, 64) on cpu;
-    it must be float32 (2, 2, 64) on cpu, for its tag's (batch, heads, tokens) = (2, 2, 130) and a head size of 64
-ValueError: q's data is int8 (2, 4, 9, 128) on cpu;
-    it must be int8 (2, 4, 9, 64) on cpu, for its tag's (batch, heads, tokens) = (2, 4, 9) and a head size of 64
+    it must be float32 (2, 2, 64) on cpu, for its tag's (batch, heads, tokens, dim) = (2, 2, 130, 64)
+ValueError: k has shape (2, 2, 130, 64), read as (batch, heads, tokens, dim);
+    its dim must be 128, as in q
+ValueError: k has shape (2, 2, 130, 48), read as (batch, heads, tokens, dim);
+    its dim must be 40, as in q
 TypeError: k has dtype bfloat16;
     it must have q's dtype, float16
 ValueError: v has shape (2, 2, 129, 64), read as (batch, heads, tokens, dim);
