@@ -108,7 +108,12 @@ def build(q: Spec, k: Spec, v: Spec, values: tuple[Any, ...]) -> Call:
         options=frozenset(options),
         precision=given["precision"],
         backend=given["backend"],
+        dense_bias=_is_dense_bias(specs.get("attn_mask")),
     )
+
+
+def _is_dense_bias(mask: Spec | None) -> bool:
+    return mask is not None and mask[1].is_floating_point and len(mask[0]) > 1 and not surely(mask[0][-2] == 1)
 
 
 _cached = functools.lru_cache(maxsize=1024)(build)

@@ -77,6 +77,7 @@ class Call:
     options: frozenset[str]  # the arguments in use beyond dense causal attention, by name: "sinks", "softcap", ...
     precision: str  # "auto" until dispatch has chosen one of PRECISIONS
     backend: str  # "auto" until dispatch has chosen one of BACKENDS
+    dense_bias: bool = False  # attn_mask is additive, and has a row for each query
     staged: str = ""  # those of "qkv" that come in their quantized forms
 
     @property

@@ -1,26 +1,36 @@
-"""Every CUDA variant compiles with no GPU, keeps its products asynchronous and its tiles in registers."""
+"""A covering set of CUDA variants compiles with no GPU, keeps its products asynchronous and its tiles in registers."""
 
+import dataclasses
 import re
 
 import pytest
 import torch
 
-from torch_attn_ops.backends.cuda.variants import Probe, forward_variant, quantize_variant
-from torch_attn_ops.backends.limits import HEAD_DIMS
+from torch_attn_ops.backends.cuda.variants import (
+    MaskKind,
+    Probe,
+    Summarize,
+    forward_variant,
+    quantize_variant,
+    staging_variant,
+)
 from torch_attn_ops.jit import nvrtc
+from torch_attn_ops.meta.staging import Staging
 
-from .cases import dense_call, each_dtype
+from .cases import dense_call
 
 pytest.importorskip("cuda.bindings")
-each_head_dim = pytest.mark.parametrize("dim", HEAD_DIMS)
+
+E4M3 = {"dtype": torch.float8_e4m3fn}
+ALIBI = {"options": frozenset({"alibi_slopes"})}
 
 
-def call_of(dtype, dim, precision):
-    q = torch.empty(1, 1, 1, dim, dtype=dtype)
-    return dense_call(q, q, precision)
+def call_of(precision, dim, value_dim=None, **changes):
+    q = torch.empty(1, 1, 1, dim, dtype=torch.bfloat16)
+    return dataclasses.replace(dense_call(q, q, precision), value_dim=value_dim or dim, **changes)
 
 
-def assert_compiles_cleanly(variant, kernels):
+def assert_compiles_cleanly(variant, kernels=1):
     log = nvrtc.compile_program(variant.program(90)).log
     assert "warning" not in log
     assert "Performance Loss" not in log  # wgmma was serialized, or setmaxnreg ignored
@@ -30,18 +40,79 @@ def assert_compiles_cleanly(variant, kernels):
     return log
 
 
-@each_dtype
-@each_head_dim
-def test_forward(dtype, dim, precision):
-    log = assert_compiles_cleanly(forward_variant(call_of(dtype, dim, precision)), kernels=1)
-    assert "Used 128 registers" in log  # with fewer, the warpgroups would wait for ever for those that they ask for
+def assert_forward_compiles(call, mask=None):
+    variant = forward_variant(call, mask or MaskKind())
+    # With fewer, the warpgroups would wait for ever for those that they ask for.
+    assert f"Used {128 if variant.groups == 3 else 168} registers" in assert_compiles_cleanly(variant)
 
 
-@each_dtype
-@each_head_dim
-@pytest.mark.parametrize("precision", ["int8", "int8_fp8"])
-def test_quantize(dtype, dim, precision):
-    assert_compiles_cleanly(quantize_variant(call_of(dtype, dim, precision)), kernels=2)
+@pytest.mark.parametrize("dims", [(64,), (96,), (128,), (192, 128), (192,), (256,)], ids=str)
+@pytest.mark.parametrize("precision", ["exact", "int8", "int8_fp8"])
+def test_each_row_of_the_tile_table(precision, dims):
+    assert_forward_compiles(call_of(precision, *dims))
+
+
+@pytest.mark.parametrize(
+    ("precision", "changes"),
+    [
+        ("exact", {"dtype": torch.float16, "softcap": 30.0}),
+        ("exact", ALIBI),
+        ("exact", {"dropout_p": 0.1}),
+        ("int8", {"dtype": torch.float16, "layout": "packed"}),
+        ("int8_fp8", {"staged": "qkv"}),
+        ("fp8", {}),
+        ("fp8", E4M3),
+    ],
+    ids=str,
+)
+def test_options(precision, changes):
+    assert_forward_compiles(call_of(precision, 128, **changes))
+
+
+@pytest.mark.parametrize(
+    ("precision", "dim", "mask"),
+    [
+        ("int8_fp8", 128, MaskKind("boolean", key_mask=True)),
+        ("int8", 128, MaskKind("boolean")),
+        ("int8_fp8", 128, MaskKind("bf16", key_mask=True, mask_copy_bytes=16)),
+        ("exact", 128, MaskKind("bf16", mask_copy_bytes=16)),
+        ("int8_fp8", 128, MaskKind("fp32", mask_copy_bytes=4)),
+        ("exact", 256, MaskKind("fp32", mask_copy_bytes=16)),
+    ],
+    ids=str,
+)
+def test_masks(precision, dim, mask):
+    assert_forward_compiles(call_of(precision, dim), mask)
+
+
+@pytest.mark.parametrize(("precision", "mask"), [("exact", MaskKind("boolean")), ("int8_fp8", MaskKind("fp64"))])
+def test_everything_at_once(precision, mask):
+    assert_forward_compiles(call_of(precision, 128, softcap=30.0, dropout_p=0.1, **ALIBI), mask)
+
+
+@pytest.mark.parametrize("dtype", ["boolean", "fp16", "fp64"])
+def test_the_summary_of_a_mask(dtype):
+    assert_compiles_cleanly(Summarize(dtype))
+
+
+@pytest.mark.parametrize(
+    ("call", "shares"),
+    [
+        (call_of("int8", 64, dtype=torch.float16), False),
+        (call_of("int8_fp8", 128), False),
+        (call_of("int8_fp8", 128), True),
+        (call_of("fp8", 192, 256, layout="packed"), False),
+        (call_of("fp8", 128, **E4M3), False),
+    ],
+)
+def test_quantize(call, shares):
+    assert_compiles_cleanly(quantize_variant(call, shares), kernels=2)
+
+
+@pytest.mark.parametrize(("role", "interleaved"), [("q", True), ("k", False)])
+def test_staging_with_norm_and_rotary(role, interleaved):
+    staging = Staging(role, torch.device("cpu"), torch.bfloat16, 1, 1, 1, 128, 1e-6, 64, interleaved, "cuda")
+    assert_compiles_cleanly(staging_variant(staging, shares=False), kernels=2)
 
 
 @pytest.mark.parametrize("arch", [75, 80, 89, 90])

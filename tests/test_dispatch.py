@@ -133,6 +133,27 @@ def test_auto_precision_counts_the_work_that_pays_for_quantizing(choose):
     assert choose("short", precision="int8_fp8").precision == "int8_fp8"
 
 
+def test_auto_precision_follows_head_sizes_and_options(choose):
+    def precision(*options, **changes):
+        return choose("wan480", options=frozenset(options), **changes).precision
+
+    assert [precision(head_dim=d, value_dim=d) for d in (40, 96, 112, 192, 256)] == [
+        *("int8_fp8", "exact", "int8_fp8", "exact", "int8")
+    ]
+    assert precision("attn_mask") == precision("sinks") == "int8_fp8"
+    assert precision("attn_mask", dense_bias=True) == precision("softcap") == precision("dropout_p") == "exact"
+    assert [precision(window=(side, side)) for side in (500, 3000, 9000)] == ["exact", "int8", "int8_fp8"]
+    assert [precision(layout="packed", batch=count) for count in (2, 5, 50)] == ["int8_fp8", "int8", "exact"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "dtype", "is_dense"), [(5, torch.half, True), (1, torch.half, False), (5, bool, False)]
+)
+def test_only_an_additive_mask_with_rows_is_a_dense_bias(rows, dtype, is_dense):
+    q = torch.zeros(1, 1, 5, 8)
+    assert explain(sage, q, q, q, attn_mask=torch.ones(rows, 5, dtype=dtype)).call.dense_bias == is_dense
+
+
 @pytest.mark.parametrize("sizes", [["batch"], ["heads"], ["heads", "kv_heads"], ["q_len"], ["k_len"]], ids=" ".join)
 def test_auto_precision_is_exact_for_an_empty_call(choose, sizes):
     assert choose("wan480", **dict.fromkeys(sizes, 0)).precision == "exact"

@@ -17,7 +17,9 @@ enum Patch : u32 {
 struct Mask {
   const char* data;
   u8* patches;  // (batches, heads, runs of MASK_ROWS, tiles padded to whole words)
-  u32* shown;   // (batches, heads, tiles, rows, 4): for each lane of a quad, the set of its keys that are no holes
+  // (batches, heads, tiles, rows, 4): for each lane of a quad, the set of its keys that are no holes. Written only for
+  // patches that are SEEN and have HOLES.
+  u32* shown;
   i64 batch_stride, head_stride, row_stride, key_stride;  // in bytes, and 0 where the mask broadcasts
   int batches, heads, rows, keys;                         // 1 where it broadcasts
 

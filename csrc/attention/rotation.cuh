@@ -78,8 +78,8 @@ struct RotatedRows {
     return largest;
   }
 
-  // Rounds row r so that `range` becomes the largest code, and returns the scale. Padding becomes zero. With SATURATE the
-  // row need not have counted towards the range.
+  // Rounds row r so that `range` becomes the largest code, and returns the scale. Padding becomes zero. With SATURATE
+  // the row need not have counted towards the range.
   template <Dtype CODE, bool SATURATE = false>
   DEVICE float quantize(int r, float range, u32 (&words)[BLOCKS], bool exists = true) const {
     constexpr float LIMIT = CODE == Dtype::int8 ? INT8_LIMIT : FP8_LIMIT;

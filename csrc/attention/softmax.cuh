@@ -34,16 +34,21 @@ struct Softmax {
       slope[r] = factor[r] * LOG2_E, offset[r] = fmaf(top[r], -LOG2_E, SHIFT), best[r] = largest_product(tile, r);
       unusual |= outgrows_top(r) | (fabsf(top[r]) >= LARGE);
       // A slope near zero does not take even the lowest product to a weight of zero.
-      if (SUMS) general |= holes & (mask.shown[r] != 0) & !(fmaf(product<INTEGERS>(LOWEST), slope[r], offset[r]) < -160);
+      const bool can_hide = fmaf(product<INTEGERS>(LOWEST), slope[r], offset[r]) < -160;
+      if (SUMS) general |= holes & (mask.shown[r] != 0) & !can_hide;
     }
-    if (__builtin_expect(any_lane((unusual | general) & !mask.hides_all()), false)) {
+    if (__builtin_expect(any_lane(unusual | general), false)) {
       const float earlier[2] = {top[0], top[1]};
+      const float with_holes[2] = {best[0], best[1]};
+      if (holes) {
+        UNROLL for (int r = 0; r < 2; ++r) {
+          best[r] = largest_product(tile, r, mask.shown[r]) - (mask.shown[r] ? 0 : infinity());
+        }
+      }
       float raised[2];
       UNROLL for (int r = 0; r < 2; ++r) {
-        const float with_holes = best[r];
-        if (holes) best[r] = largest_product(tile, r, mask.shown[r]) - (mask.shown[r] ? 0 : infinity());
         best[r] = max_over<4>(best[r]), raised[r] = fmaxf(best[r] * factor[r], top[r]);
-        general |= fabsf(raised[r]) >= LARGE || (holes && with_holes * factor[r] + HIDES > raised[r] - 200);
+        general |= (fabsf(raised[r]) >= LARGE) | (holes & (with_holes[r] * factor[r] + HIDES > raised[r] - 200));
       }
       if (any_lane(general)) {
         subtract_tops(tile, factor, mask);

@@ -47,9 +47,10 @@ extern "C" __global__ void __launch_bounds__(4 * MASK_ROWS) attn_summarize_mask(
     }
   }
 
-  shown = deal(shown);
-  if (row < mask.rows) mask.shown[((u64(plane) * mask.tiles() + tile) * mask.rows + row) * 4 + quad_lane()] = shown;
   auto any = [](bool condition, Patch flag) { return __syncthreads_or(condition) ? flag : 0u; };
   const u32 patch = any(seen, SEEN) + any(holes, HOLES) + any(biased, BIASED);
   if (threadIdx.x == 0) mask.patches[u64(blockIdx.x / mask.tiles()) * mask.pitch() + tile] = patch;
+  if (!(patch & SEEN && patch & HOLES)) return;
+  shown = deal(shown);
+  if (row < mask.rows) mask.shown[((u64(plane) * mask.tiles() + tile) * mask.rows + row) * 4 + quad_lane()] = shown;
 }

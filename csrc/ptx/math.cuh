@@ -85,8 +85,8 @@ DEVICE u32 bytes_from_bits(u32 bits) {
   return bytes;
 }
 
-// Exact.
-DEVICE u32 e4m3_pair_to_fp16(u16 pair) {
+// To two fp16 values, exactly.
+DEVICE u32 widen_e4m3(u16 pair) {
   u32 halves;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
   return halves;

@@ -35,7 +35,7 @@ DEVICE float sum_over(float x) {
 }
 
 // Stores a row of which lane t of the quad holds word t of every 16 bytes. The quad transposes four words at a time,
-// so that each lane writes a piece of 16 adjacent bytes, if it is among the first `pieces`. The whole warp must call it.
+// so that each lane writes a piece of 16 adjacent bytes, if that is among the first `pieces`. For the whole warp.
 template <int WORDS>
 DEVICE void store_quad_row(char* row, u32 (&words)[WORDS], int pieces = WORDS) {
   const int t = quad_lane();

@@ -6,7 +6,12 @@
 #include "ptx/grid.cuh"
 #include "quantize/statistics.cuh"
 
-extern "C" __global__ void __launch_bounds__(THREADS, Config::norm || Config::rotary ? 2 : 4)
+// As many blocks on a multiprocessor as leave each enough registers.
+constexpr bool PREPARES = Config::norm || Config::rotary;
+constexpr int TALLYING_BLOCKS = PREPARES ? 2 : WIDTH > 128 ? 3 : 4;
+constexpr int ROUNDING_BLOCKS = WIDTH > 128 ? 1 : PREPARES ? 2 : WIDTH == 128 ? 3 : 4;
+
+extern "C" __global__ void __launch_bounds__(THREADS, TALLYING_BLOCKS)
 attn_statistics(const __grid_constant__ QuantizeParams p) {
   let_next_grid_start();
   const Part part(p, blockIdx.x, p.chunk_slots);
@@ -124,7 +129,7 @@ DEVICE void quantize_block(const QuantizeParams& p, const Part& part) {
   else quantize_keys<Reader>(p, part, block);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, WIDTH > 128 ? 1 : WIDTH == 128 ? 3 : 4)
+extern "C" __global__ void __launch_bounds__(THREADS, ROUNDING_BLOCKS)
 attn_quantize(const __grid_constant__ QuantizeParams p) {
   // Backwards, to meet what the first pass left in L2.
   const Part part(p, gridDim.x - 1 - blockIdx.x, p.block_slots);

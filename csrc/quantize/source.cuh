@@ -33,7 +33,7 @@ struct Source {
     if (!exists(key)) return {};
     if constexpr (Config::dtype != Dtype::e4m3) return __ldg(reinterpret_cast<const uint4*>(address(key)));
     const ushort4 pairs = __ldg(reinterpret_cast<const ushort4*>(address(key)));
-    return {e4m3_pair_to_fp16(pairs.x), e4m3_pair_to_fp16(pairs.y), e4m3_pair_to_fp16(pairs.z), e4m3_pair_to_fp16(pairs.w)};
+    return {widen_e4m3(pairs.x), widen_e4m3(pairs.y), widen_e4m3(pairs.z), widen_e4m3(pairs.w)};
   }
 
   // For the whole warp.
@@ -101,10 +101,12 @@ struct Source {
     }
     if (piece >= 2 * half) return;
     const int first_angle = ANGLES * (second_half ? piece - half : piece);
-    load_floats(p.cos.row(part.batch, key) + first_angle, cos), load_floats(p.sin.row(part.batch, key) + first_angle, sin);
+    load_floats(p.cos.row(part.batch, key) + first_angle, cos);
+    load_floats(p.sin.row(part.batch, key) + first_angle, sin);
     UNROLL for (int c = 0; c < 8; ++c) {
       const int angle = c * ANGLES / 8;
-      x[c] = fmaf(x[c], cos[angle], (second_half || (Config::interleaved && c % 2) ? other[c] : -other[c]) * sin[angle]);
+      const bool is_second = Config::interleaved ? c % 2 : second_half;
+      x[c] = fmaf(x[c], cos[angle], (is_second ? other[c] : -other[c]) * sin[angle]);
     }
   }
 };

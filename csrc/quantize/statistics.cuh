@@ -18,7 +18,9 @@ struct Tally {
   DEVICE Tally() { UNROLL for (int c = 0; c < 8; ++c) channel[c] = neutral<S>(); }
 
   DEVICE void add(const float (&x)[8], float share) {
-    UNROLL for (int c = 0; c < 8; ++c) channel[c] = S == MEAN ? fmaf(x[c], share, channel[c]) : join<S>(channel[c], x[c]);
+    UNROLL for (int c = 0; c < 8; ++c) {
+      channel[c] = S == MEAN ? fmaf(x[c], share, channel[c]) : join<S>(channel[c], x[c]);
+    }
   }
 
   DEVICE void store(const Reader& source) {

@@ -12,7 +12,8 @@ struct Accumulator {
   using Shared = Storage<C>;
   static constexpr bool FP8 = Shared::FP8_VALUES;
   static constexpr bool SOFTMAX_SUMS = !FP8 || C::dropout;  // the tensor cores see only the weights that dropout keeps
-  using RowSoftmax = Softmax<C::keys, C::score_type == Dtype::int8 && !C::softcap && !C::alibi, C::value_type, SOFTMAX_SUMS>;
+  static constexpr bool INTEGER_SCORES = C::score_type == Dtype::int8 && !C::softcap && !C::alibi;
+  using RowSoftmax = Softmax<C::keys, INTEGER_SCORES, C::value_type, SOFTMAX_SUMS>;
   static constexpr int CHANNELS = C::value_dim / 2, COLUMNS = C::value_dim + (FP8 ? 8 : 0);
   static constexpr int STEPS = RowSoftmax::WEIGHT_WORDS / 4, FLUSH_TILES = C::flush_keys / C::keys;
 
@@ -85,7 +86,8 @@ struct Accumulator {
   // A thread's total of sum[i] to sum[i + 3]. After the channels come its rows' weights, and the tops they refer to.
   struct Total {
     float4* first;
-    DEVICE explicit Total(Shared& shared) : first(shared.totals(thread() / GROUP_THREADS - 1) + thread() % GROUP_THREADS) {}
+    DEVICE explicit Total(Shared& shared, u32 index = thread())
+        : first(shared.totals(index / GROUP_THREADS - 1) + index % GROUP_THREADS) {}
     DEVICE float4& operator[](int i) const { return first[i / 4 * GROUP_THREADS]; }
   };
 

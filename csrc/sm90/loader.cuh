@@ -22,9 +22,8 @@ struct Loader {
       if (!describe(tile, work)) continue;
       Visit visit = next_visit(work, work.last_tile);
       work.last_tile = visit.tile;
-      if constexpr (C::query_stages > 1) load_queries(work);
       load_owed_values();
-      if constexpr (C::query_stages == 1) load_queries(work);
+      load_queries(work);
       if (C::quantized_keys || Shared::FP8_VALUES) await_previous_grid();
       const Source source(p, work);
       _Pragma("unroll 1") for (const int first_tile = work.first_tile; visit.tile >= first_tile;) {
@@ -91,7 +90,8 @@ struct Loader {
         const int column = p.mask.column(tile * C::keys), first_column = column / PATCHES_A_WORD * PATCHES_A_WORD;
         u64 words[C::groups], any = 0;
         UNROLL for (int group = 0; group < C::groups; ++group) {
-          any |= words[group] = p.mask.patch_word(work.mask, max(work.first_query + group * GROUP_ROWS, 0), first_column);
+          const int query = max(work.first_query + group * GROUP_ROWS, 0);
+          any |= words[group] = p.mask.patch_word(work.mask, query, first_column);
         }
         // The last one, up to `column`, that is seen; or -1.
         const int found = 63 - __clzll(any & SEEN * 0x0101010101010101ull >> 8 * (first_column + 7 - column)) >> 3;
@@ -128,9 +128,10 @@ struct Loader {
   DEVICE void load_values(const Source& source, int tile) {
     const u32 key = tile * C::keys, block = source.first_block + key / KEY_BLOCK;
     const int row = Shared::FP8_VALUES ? block * stored_width(C::value_dim) : source.start + key;
+    const int column = Shared::FP8_VALUES ? key % KEY_BLOCK : 0;
     shared.value_ring.await_room(streamed);
     Barrier& loaded = shared.value_ring.announce(streamed, Shared::Values::LOADED_BYTES);
-    shared.values(streamed++).load(p.v, loaded, source.batch, source.head, row, Shared::FP8_VALUES ? key % KEY_BLOCK : 0);
+    shared.values(streamed++).load(p.v, loaded, source.batch, source.head, row, column);
   }
 
   DEVICE void load_owed_values() {

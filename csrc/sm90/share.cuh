@@ -16,24 +16,19 @@ struct Share {
   const Work& work;
   const int group;
   // Negative if this warpgroup has no share.
-  const int first_query = uniform(work.groups >> group & 1 ? work.first_query + group * GROUP_ROWS : -GROUP_ROWS);
+  const int first_query = work.groups >> group & 1 ? work.first_query + group * GROUP_ROWS : -GROUP_ROWS;
+  const KeyTiles tiles = key_tiles();
 
   DEVICE int query(int r) const { return first_query + first_row() + 8 * r; }
 
-  DEVICE KeyTiles key_tiles() const {
-    KeyTiles tiles = work.sequence.key_tiles<C::keys>(first_query, first_query + GROUP_ROWS);
-    if (Shared::MASK && tiles.end > 0) {
-      // Which of its own tiles the mask leaves it is not known, so it goes along with the others.
-      tiles.begin = work.first_tile, tiles.end = work.last_tile < work.first_tile ? 0 : work.last_tile + 1;
-    }
-    // Only the softmax's general way suits a negative scale, under which the largest product is the least score.
-    return {uniform(tiles.begin), uniform(tiles.end), uniform(tiles.whole_begin), uniform(scale() < 0 ? 0 : tiles.whole)};
+  DEVICE bool sees(int tile, u32 patches) const {
+    return tile >= tiles.begin && tile < tiles.end && (!Shared::MASK || patches >> 8 * group & SEEN);
   }
 
   DEVICE Queries<C> prepare_queries(typename Shared::Queries& tile) const {
     const Span span = work.sequence.queries;
     // Rows vote on how to round, so those outside the sequence must not depend on what lies there.
-    if (uniform(span.length < first_query + GROUP_ROWS && span.start + span.length < p.problem.queries.total)) {
+    if (span.length < first_query + GROUP_ROWS && span.start + span.length < p.problem.queries.total) {
       tile.template clear_from<C::groups>(span.length - first_query, group);
     }
     float scales[2] = {scale(), scale()};
@@ -60,7 +55,6 @@ struct Share {
     u32 shown[2];
 
     DEVICE bool general() const { return !is_whole || (C::mask_type != Dtype::boolean && patch & BIASED); }
-    DEVICE bool hides_all() const { return Shared::MASK && !(patch & SEEN); }
     DEVICE bool has_holes() const { return patch & HOLES; }
 
     DEVICE void apply(Scores& scores) const {
@@ -80,7 +74,7 @@ struct Share {
     }
   };
 
-  DEVICE TileMask tile_mask(const KeyTiles& tiles, int tile, const KeyNote& note) const {
+  DEVICE TileMask tile_mask(int tile, const KeyNote& note) const {
     TileMask mask{*this, tile * C::keys, tiles.is_whole(tile), Shared::MASK ? note.patches >> 8 * group : 0, {}};
     if (mask.has_holes()) {
       mask.shown[0] = p.mask.shown_keys(work.mask, C::key_mask ? 0 : query(0), mask.first_key);
@@ -92,7 +86,7 @@ struct Share {
   // A biased tile is sure to need the mask's entries.
   DEVICE void fetch_bias(int tile, u32 patches) const {
     if constexpr (C::mask_copy_bytes > 0) {
-      if (patches >> 8 * group & BIASED) fetch_mask(tile * C::keys);
+      if (sees(tile, patches) && patches >> 8 * group & BIASED) fetch_mask(tile * C::keys);
     }
   }
 
@@ -114,38 +108,47 @@ struct Share {
     if (holes_left) RowSoftmax::clear_holes(weights, mask.shown);
   }
 
-  DEVICE void store(Accumulator<C>& accumulator, const RowSoftmax& softmax, bool attended) const {
+  DEVICE void store(Accumulator<C>& accumulator, const RowSoftmax& softmax) const {
     const Span span = work.sequence.queries;
+    const int row = query(0);
+    char* const destination = p.out.row(work.batch, work.head, span.start + row);
     const typename Accumulator<C>::Weights weights = accumulator.finish(shared, softmax);
-    float factor[2], mass[2];
-    bool empty[2];
-    UNROLL for (int r = 0; r < 2; ++r) {
-      empty[r] = weights.all[r] == 0 || query(r) >= span.length;
-      float share = C::dropout ? p.dropout.gain : 1;
-      if (p.lse || p.sinks) {
+    const bool empty[2] = {weights.all[0] == 0 || row >= span.length, weights.all[1] == 0 || row + 8 >= span.length};
+    float gain[2] = {1, 1}, factor[2], mass[2];
+    if (__builtin_expect(p.lse || p.sinks, 0)) {
+      UNROLL for (int r = 0; r < 2; ++r) {
         const float removed = C::quantized_keys && !C::softcap ? mean_score(r) : 0;
         float lse = empty[r] ? -infinity() : softmax.log_sum_exp(r, weights.all[r]) + removed;
-        if (p.sinks) share *= add_sink(lse, p.sinks[work.head]);
-        if (p.lse && query(r) < span.rows && quad_lane() == 0) p.lse[row_index(r)] = lse;
+        if (p.sinks) gain[r] = add_sink(lse, p.sinks[work.head]);
+        if (p.lse && row + 8 * r < span.rows && quad_lane() == 0) p.lse[row_index(r)] = lse;
       }
-      factor[r] = __fdividef(share, weights.all[r]);
-      mass[r] = C::dropout ? weights.kept[r] * factor[r] : share;
+    }
+    UNROLL for (int r = 0; r < 2; ++r) {
+      factor[r] = __fdividef(C::dropout ? gain[r] * p.dropout.gain : gain[r], weights.all[r]);
+      mass[r] = C::dropout ? weights.kept[r] * factor[r] : gain[r];
     }
     scale_rows<C::value_dim>(accumulator.sum, factor);
-    if (Shared::FP8_VALUES && attended) {
+    if (Shared::FP8_VALUES && tiles.end > 0) {
       await_previous_grid();
       dequantize<C::value_dim>(accumulator.sum, mass, p.values, kv_head_index(), p.problem.value_dim);
     }
-    if (any_lane(empty[0] | empty[1])) {
+    if (__builtin_expect(any_lane(empty[0] | empty[1]), 0)) {
       UNROLL for (int i = 0; i < C::value_dim / 2; ++i) accumulator.sum[i] = empty[row_of(i)] ? 0 : accumulator.sum[i];
     }
     UNROLL for (int r = 0; r < 2; ++r) {
-      const int row = query(r), channels = row < span.rows ? p.problem.value_dim : 0;
-      store_row<C::dtype, C::value_dim>(p.out.row(work.batch, work.head, span.start + row), accumulator.sum, r, channels);
+      const int channels = row + 8 * r < span.rows ? p.problem.value_dim : 0;
+      store_row<C::dtype, C::value_dim>(destination + 8 * r * p.out.token_stride, accumulator.sum, r, channels);
     }
   }
 
  private:
+  DEVICE KeyTiles key_tiles() const {
+    KeyTiles found = work.sequence.key_tiles<C::keys>(first_query, first_query + GROUP_ROWS);
+    // Only the softmax's general way suits a negative scale, under which the largest product is the least score.
+    if (scale() < 0) found.whole = 0;
+    return found;
+  }
+
   DEVICE auto& mask_rows() const {
     using Rows = MaskRows<C::mask_type, Shared::MASK_WARP_ROWS, C::keys, C::mask_copy_bytes>;
     return *reinterpret_cast<Rows*>(shared.mask_rows[thread() / 32 - 4]);

@@ -14,35 +14,51 @@ class Work(NamedTuple):
     flops: float  # for the host's time in the extra launches
 
 
-# The least work from which each precision wins, by (back end, head size), least accurate first. Measured on an H100;
-# docs/precision.md says how. Triton's rows serve other cards too.
+# The least work from which each precision wins, least accurate first, by back end and by the range that both head sizes
+# lie in. Measured on an H100; docs/precision.md says how. Triton's rows serve other cards too.
 _WINS_FROM = {
-    ("cuda", 64): {"int8_fp8": Work(16_000, 16_000, 2e11), "int8": Work(8_000, 8_000, 2e11)},
-    ("cuda", 128): {"int8_fp8": Work(12_000, 8_000, 2e11), "int8": Work(4_000, 2_000, 1.3e11)},
-    ("triton", 64): {"int8_fp8": Work(16_000, 16_000, 5e11), "int8": Work(16_000, 16_000, 5e11)},
-    ("triton", 128): {"int8_fp8": Work(8_000, 2_000, 5e11), "int8": Work(8_000, 2_000, 2.5e11)},
+    "cuda": {
+        range(8, 65): {"int8_fp8": Work(16_000, 16_000, 2e11), "int8": Work(8_000, 8_000, 2e11)},
+        range(97, 129): {"int8_fp8": Work(12_000, 8_000, 2e11), "int8": Work(4_000, 2_000, 1.3e11)},
+        range(193, 257): {"int8": Work(4_000, 4_000, 2.5e11)},
+    },
+    "triton": {
+        range(33, 65): {"int8_fp8": Work(16_000, 16_000, 5e11), "int8": Work(16_000, 16_000, 5e11)},
+        range(65, 129): {"int8_fp8": Work(8_000, 2_000, 5e11), "int8": Work(8_000, 2_000, 5e11)},
+        range(193, 257): {"int8": Work(16_000, 16_000, 5e11)},
+    },
 }
+# With these the work on each score sets the pace, and faster products gain little or nothing.
+_SCORE_BOUND = frozenset({"softcap", "alibi_slopes", "dropout_p"})
 
 
 def fastest_precision(call: Call, backend: str, device: Capabilities) -> str:
-    if device.arch is None or 0 in (call.kv_heads, call.q_len, call.k_len):
+    if device.arch is None or 0 in (call.batch, call.kv_heads, call.q_len, call.k_len):
+        return "exact"
+    if call.dense_bias or call.options & _SCORE_BOUND:
         return "exact"
     work = _work(call)
-    for precision, least in _WINS_FROM.get((backend, call.head_dim), {}).items():
-        if (device.fp8 or precision != "int8_fp8") and all(
-            has >= needs for has, needs in zip(work, least, strict=True)
-        ):
-            return precision
+    for dims, row in _WINS_FROM.get(backend, {}).items():
+        for precision, least in row.items():
+            serves = call.head_dim in dims and call.value_dim in dims and (device.fp8 or precision != "int8_fp8")
+            if serves and all(has >= needs for has, needs in zip(work, least, strict=True)):
+                return precision
     return "exact"
 
 
 def _work(call: Call) -> Work:
-    scores = call.q_len * call.k_len
+    """Lengths on the device cannot be read, so packed sequences count as equally long, which is the least work."""
+    sequences = call.batch if call.layout == "packed" else 1
+    q_len, k_len = call.q_len / sequences, call.k_len / sequences
+    scores = q_len * k_len
     if call.is_causal:
-        side = min(call.q_len, call.k_len)
-        scores = side * (call.k_len if call.align == "bottom_right" else call.q_len) - side * side // 2
+        side = min(q_len, k_len)
+        scores = side * (k_len if call.align == "bottom_right" else q_len) - side * side / 2
+    left, right = call.reach
+    if left is not None and right is not None:
+        scores = min(scores, q_len * (left + right + 1))
     return Work(
-        scores * call.heads / (call.k_len * call.kv_heads),
-        scores / call.q_len,
-        4 * call.batch * call.heads * scores * call.head_dim,
+        scores * call.heads / (k_len * call.kv_heads),
+        scores / q_len,
+        2 * call.batch * call.heads * scores * (call.head_dim + call.value_dim),
     )

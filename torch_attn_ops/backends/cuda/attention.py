@@ -79,7 +79,8 @@ def _options(call: Call, tensors: Tensors) -> bytes:
 
 @functools.lru_cache(maxsize=1024)
 def _plain_options(call: Call) -> bytes:
-    return _options(call, Tensors(*3 * [torch.empty(0, device="meta")]))
+    unused = torch.empty(0, device="meta")
+    return _options(call, Tensors(unused, unused, unused))
 
 
 @functools.lru_cache(maxsize=1024)

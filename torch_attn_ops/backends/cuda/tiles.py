@@ -54,21 +54,20 @@ _TABLE = {
 }
 
 
-def forward_tiles(operands: Operands) -> Tiles:
+def forward_tiles(operands: Operands, mask_bytes: int = 0, crowded: bool = False) -> Tiles | None:
+    """The table's tiles, or the nearest that leave each warpgroup `mask_bytes` a key of shared memory, if any do.
+
+    A `crowded` loop does so much to each score that 128 keys would not fit in its registers.
+    """
     rows = _TABLE[operands.key_bytes, operands.value_bytes].items()
-    return next(tiles for (head, value), tiles in rows if head >= operands.head_dim and value >= operands.value_dim)
-
-
-def tiles_beside_mask(operands: Operands, mask_bytes: int) -> Tiles | None:
-    """The nearest tiles that leave room for an additive mask, of which a warpgroup keeps `mask_bytes` a key, if any do."""
-    best = forward_tiles(operands)
+    best = next(tiles for (head, value), tiles in rows if head >= operands.head_dim and value >= operands.value_dim)
+    if not mask_bytes and not crowded:
+        return best
     short = best._replace(keys=64, late_steps=min(best.late_steps, 2 * operands.value_bytes))
-    shorter = short._replace(queries_in_registers=True, totals_replace_queries=True)
-    choices = (
-        tiles._replace(stages=stages, query_stages=1)
-        for tiles in (best, short, *[shorter] * (operands.value_bytes == 1))
-        for stages in (4, 3, 2)
-    )
+    kinds = [short] if crowded else [best, short]
+    if operands.value_bytes == 1:
+        kinds.append(short._replace(queries_in_registers=True, totals_replace_queries=True))
+    choices = (tiles._replace(stages=stages, query_stages=1) for tiles in kinds for stages in (4, 3, 2))
     return next((tiles for tiles in choices if _shared_bytes(operands, tiles, mask_bytes) <= SHARED_BYTES), None)
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 
@@ -16,7 +16,7 @@ from ...meta.call import Call
 from ...meta.device import Capabilities
 from ...meta.quantized import stored_width
 from ...meta.staging import Staging
-from .tiles import GROUP_ROWS, SHARED_BYTES, Operands, forward_tiles, tile_dim, tiles_beside_mask
+from .tiles import GROUP_ROWS, SHARED_BYTES, Operands, forward_tiles, tile_dim
 
 Dtype = Literal["none", "boolean", "int8", "e4m3", "fp16", "bf16", "fp32", "fp64"]
 DTYPES: dict[torch.dtype, Dtype] = {
@@ -124,9 +124,19 @@ def forward_variant(call: Call, mask: MaskKind) -> Forward:
     head_dim = stored_width(call.head_dim) if quantized_keys else tile_dim(call.head_dim)
     value_dim = tile_dim(call.value_dim)
     query_type = "int8" if "q" in call.staged else given
-    operands = Operands(*map(bytes_of, (query_type, score_type, value_type)), head_dim, value_dim)
-    mask_rows = 4 if mask.key_mask else GROUP_ROWS  # each warp keeps its own
-    roomy = tiles_beside_mask(operands, mask_rows * bytes_of(mask.mask_type)) if mask.mask_copy_bytes else None
+    operands = Operands(bytes_of(query_type), bytes_of(score_type), bytes_of(value_type), head_dim, value_dim)
+    terms: dict[str, Any] = {
+        "softcap": call.softcap > 0,
+        "alibi": "alibi_slopes" in call.options,
+        "dropout": call.dropout_p > 0,
+    }
+    crowded = mask.mask_type != "none" and any(terms.values())
+    # Tiles affect the rounding, so they depend on the mask's dtype but not on its strides.
+    entry_bytes = bytes_of(mask.mask_type) if mask.mask_type in ("fp16", "bf16", "fp32") else 0
+    tiles = forward_tiles(operands, entry_bytes * (4 if mask.key_mask else GROUP_ROWS), crowded)  # 4 warps
+    if tiles is None:
+        tiles, mask = forward_tiles(operands, 0, crowded), mask._replace(mask_copy_bytes=0)
+    assert tiles is not None
     return Forward(
         dtype=out,
         query_type=query_type,
@@ -136,11 +146,9 @@ def forward_variant(call: Call, mask: MaskKind) -> Forward:
         head_dim=head_dim,
         value_dim=value_dim,
         packed=call.layout == "packed",
-        softcap=call.softcap > 0,
-        alibi="alibi_slopes" in call.options,
-        dropout=call.dropout_p > 0,
-        **(mask if roomy else mask._replace(mask_copy_bytes=0))._asdict(),
-        **(roomy or forward_tiles(operands))._asdict(),
+        **terms,
+        **mask._asdict(),
+        **tiles._asdict(),
     )
 
 
