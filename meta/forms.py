@@ -35,9 +35,9 @@ _ROLES = {(2, torch.int8): "q", (3, torch.int8): "k", (3, torch.float8_e4m3fn): 
 
 
 def empty_form(staging: Staging) -> list[Tensor]:
-    sizes = staging.batch, staging.heads, staging.tokens, staging.dim
-    tag = staging.extent.empty(*sizes, FORMAT_VERSION, 0, dtype=staging.dtype)
-    return [*empty_fields(staging.role, staging.extent, staging.dim), tag]
+    extent = staging.extent
+    tag = (staging.batch, staging.heads, staging.tokens, staging.dim, FORMAT_VERSION, 0), staging.dtype
+    return empty_fields(extent, [*stored_fields(staging.role, extent, staging.dim), tag])
 
 
 def describe_staged(

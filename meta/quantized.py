@@ -11,6 +11,7 @@ Packed sequences share one batch row, in which sequence b's blocks begin at cu_s
 and V's scales and centers, keep a row for each sequence. Blocks that no sequence uses may hold anything.
 """
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -57,6 +58,7 @@ class QuantizedValues(NamedTuple):
 
 Form = QuantizedQueries | QuantizedKeys | QuantizedValues
 FORMS: dict[str, type[Form]] = {"q": QuantizedQueries, "k": QuantizedKeys, "v": QuantizedValues}
+Fields = list[tuple[tuple[int, ...], torch.dtype]]
 
 
 def key_blocks(length: int) -> int:
@@ -84,12 +86,10 @@ class Extent(NamedTuple):
         return self.batch, self.heads, key_blocks(self.tokens)
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device=self.device)
+        return torch.empty(*shape, dtype=dtype, device=self.device)  # torch parses a tuple at twice the cost
 
 
-def stored_fields(
-    role: str, extent: Extent, dim: int, codes: torch.dtype = torch.int8
-) -> list[tuple[tuple[int, ...], torch.dtype]]:
+def stored_fields(role: str, extent: Extent, dim: int, codes: torch.dtype = torch.int8) -> Fields:
     """The shape and dtype of each field of the form of "q", "k" or "v"."""
     width, channels = stored_width(dim), ((extent.batch, extent.heads, dim), torch.float32)
     if role == "q":
@@ -101,20 +101,19 @@ def stored_fields(
     return [((batch, heads, blocks, width, KEY_BLOCK), torch.float8_e4m3fn), channels, channels]
 
 
-def empty_fields(role: str, extent: Extent, dim: int, codes: torch.dtype = torch.int8) -> list[Tensor]:
-    return [extent.empty(*shape, dtype=dtype) for shape, dtype in stored_fields(role, extent, dim, codes)]
+_cached_fields = functools.lru_cache(maxsize=1024)(stored_fields)  # not for symbolic sizes, which do not hash
 
 
-def empty_queries(extent: Extent, dim: int) -> QuantizedQueries:
-    return QuantizedQueries(*empty_fields("q", extent, dim))
+def empty_fields(extent: Extent, fields: Fields) -> list[Tensor]:
+    return [extent.empty(*shape, dtype=dtype) for shape, dtype in fields]
 
 
 def empty_keys(extent: Extent, dim: int, codes: torch.dtype = torch.int8) -> QuantizedKeys:
-    return QuantizedKeys(*empty_fields("k", extent, dim, codes))
+    return QuantizedKeys(*empty_fields(extent, _cached_fields("k", extent, dim, codes)))
 
 
 def empty_values(extent: Extent, dim: int) -> QuantizedValues:
-    return QuantizedValues(*empty_fields("v", extent, dim))
+    return QuantizedValues(*empty_fields(extent, _cached_fields("v", extent, dim)))
 
 
 def rotation(dim: int, device: torch.device) -> Tensor:

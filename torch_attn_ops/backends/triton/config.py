@@ -1,6 +1,5 @@
 """What the attention kernel is compiled for, and the arguments that only some variants have."""
 
-import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -50,7 +49,6 @@ class Scales(NamedTuple):
     v_descale: Any = None
 
 
-@functools.lru_cache(maxsize=1024)
 def configure(call: Call, tiles: Tiles, key_mask: bool, additive: bool, alibi: bool, ragged: bool) -> Config:
     exact, from_e4m3 = call.precision == "exact", call.dtype == torch.float8_e4m3fn
     qk_width, value_width = (

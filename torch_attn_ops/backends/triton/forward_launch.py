@@ -1,5 +1,8 @@
 """The host's side of a forward call: the passes that come before the attention kernel, and that kernel's arguments."""
 
+import functools
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -8,7 +11,7 @@ from ...meta.device import Capabilities
 from ...meta.quantized import stored_width
 from .attention import attention_forward
 from .bounds import window
-from .config import Scales, configure
+from .config import Config, Scales, configure
 from .dropout import dropout_of
 from .launch import launch
 from .masks import survey
@@ -16,20 +19,35 @@ from .memory import streamed, strided
 from .quantize import quantize
 from .sequences import Lengths
 from .terms import terms_of
-from .tiles import forward_tiles
+from .tiles import Tiles, forward_tiles
+
+
+class _Plan(NamedTuple):
+    """All of a launch that does not depend on pointers and strides."""
+
+    tiles: Tiles
+    config: Config
+    programs: int
+    numbers: tuple[float | None, ...]  # the kernel's arguments from `batch` to `shift`
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(call: Call, device: Capabilities, key_mask: bool, additive: bool, alibi: bool, has_used: bool) -> _Plan:
+    packed = call.layout == "packed"
+    tiles = forward_tiles(call, device, additive and not key_mask)
+    config = configure(call, tiles, key_mask, additive, alibi, packed or has_used)
+    batch, _, blocks = call.key_extent.blocks
+    slots = call.q_len // tiles.queries + call.batch + 2 if packed else -(-call.q_len // tiles.queries)
+    sizes = call.batch, call.heads, call.kv_heads, call.q_len, call.k_len, slots, blocks
+    numbers = *sizes, *window(call), float(call.softmax_scale), _weight_shift(call)
+    return _Plan(tiles, config, batch * call.heads * slots * config.SLICES.value, numbers)
 
 
 def attend(call: Call, device: Capabilities, tensors: Tensors, out: Tensor, lse: Tensor | None) -> None:
-    mask, packed = tensors.attn_mask, call.layout == "packed"
+    mask = tensors.attn_mask
     key_mask, additive = (False, False) if mask is None else (mask.shape[2] == 1, mask.dtype != torch.bool)
-    tiles = forward_tiles(call, device, additive and not key_mask)
-    config = configure(
-        call,
-        tiles,
-        key_mask,
-        additive,
-        tensors.alibi_slopes is not None,
-        packed or tensors.seqused_k is not None,
+    tiles, config, programs, numbers = _plan(
+        call, device, key_mask, additive, tensors.alibi_slopes is not None, tensors.seqused_k is not None
     )
     queries, keys, values = tensors.staged or (None, None, None)
     if tensors.staged is None and call.precision != "exact":
@@ -50,12 +68,10 @@ def attend(call: Call, device: Capabilities, tensors: Tensors, out: Tensor, lse:
             queries.scale if queries else None, *(keys[1:] if keys else ()), *(values[1:] if values else ())
         )
 
-    batch, _, blocks = call.key_extent.blocks
-    slots = call.q_len // tiles.queries + call.batch + 2 if packed else -(-call.q_len // tiles.queries)
     launch(
         attention_forward,
         device,
-        batch * call.heads * slots * config.SLICES.value,
+        programs,
         strided(q),
         k,
         v,
@@ -67,16 +83,7 @@ def attend(call: Call, device: Capabilities, tensors: Tensors, out: Tensor, lse:
         terms_of(call, tensors),
         None if mask is None else survey(call, device, mask, tiles),
         dropout_of(call, tensors),
-        call.batch,
-        call.heads,
-        call.kv_heads,
-        call.q_len,
-        call.k_len,
-        slots,
-        blocks,
-        *window(call),
-        float(call.softmax_scale),
-        _weight_shift(call),
+        *numbers,
         config,
         num_warps=tiles.warps,
         num_stages=tiles.stages,

@@ -55,9 +55,10 @@ def strided(tensor: Tensor) -> Strided:
 def streamed(tensor: Tensor, device: Capabilities, rows: int, columns: int) -> Stream:
     """The fastest way to load tile after tile of this size."""
     # Without TMA, Triton turns a descriptor into unvectorized loads. The driver's manual allows no stride of 0 in one.
-    if (device.arch is not None and device.arch < 90) or 0 in tensor.stride():
+    strides = tensor.stride()
+    if (device.arch is not None and device.arch < 90) or 0 in strides:
         return strided(tensor)
-    return TensorDescriptor(tensor, list(tensor.shape), list(tensor.stride()), [1, 1, rows, columns])
+    return TensorDescriptor(tensor, list(tensor.shape), list(strides), [1, 1, rows, columns])
 
 
 @triton.jit

@@ -1,5 +1,6 @@
 """Launches the passes that write the quantized forms: of K and V for one call, or of one tensor that is staged."""
 
+import functools
 from typing import Any
 
 import torch
@@ -60,6 +61,18 @@ def write_form(staging: Staging, device: Capabilities, sources: Sources, form: F
     _write_chunks(device, staging.extent, k, v, Lengths(), sources.shares, measured=sources.mean is None)
 
 
+@functools.lru_cache(maxsize=1024)
+def _chunks(extent: Extent) -> tuple[int, tuple[int, ...]]:
+    """The number of programs, and the kernels' arguments from `batch` to `chunk_blocks`."""
+    chunk_blocks = -(-key_blocks(extent.tokens) // MAX_CHUNKS.value)
+    if extent.packed:
+        slots = extent.tokens // (chunk_blocks * KEY_BLOCK) + extent.batch
+    else:
+        slots = -(-key_blocks(extent.tokens) // chunk_blocks)
+    batch, heads, blocks = extent.blocks
+    return batch * heads * slots, (extent.batch, heads, extent.tokens, blocks, slots, chunk_blocks)
+
+
 def _write_chunks(
     device: Capabilities,
     extent: Extent,
@@ -69,16 +82,9 @@ def _write_chunks(
     shares: Tensor | None,
     measured: bool,
 ) -> None:
-    chunk_blocks = -(-key_blocks(extent.tokens) // MAX_CHUNKS.value)
-    if extent.packed:
-        slots = extent.tokens // (chunk_blocks * KEY_BLOCK) + extent.batch
-    else:
-        slots = -(-key_blocks(extent.tokens) // chunk_blocks)
-    batch, heads, blocks = extent.blocks
-    programs = batch * heads * slots
-    widest = stored_width(max(rows.cut.SIZE.value for rows in (k, v) if rows.form is not None))
+    programs, sizes = _chunks(extent)
+    widest = stored_width(max([rows.cut.SIZE.value for rows in (k, v) if rows.form is not None]))
     statistics = extent.empty(programs, 3, widest) if measured else None
-    sizes = extent.batch, heads, extent.tokens, blocks, slots, chunk_blocks
     arguments: tuple[Any, ...] = k, v, statistics, lengths, shares, *((0, 0) if shares is None else shares.stride()[:2])
     if measured:
         launch(measure_chunks, device, programs, *arguments, *sizes, widest, num_warps=8)
