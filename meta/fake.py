@@ -8,13 +8,13 @@ from torch import Tensor
 
 from .arguments import describe
 from .forms import describe_staged, empty_form
-from .outputs import empty_gradients, empty_outputs
+from .outputs import as_results, empty_gradients, empty_outputs
 from .staging_arguments import StagingArguments, describe_staging
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, with_lse: bool, *values: Any) -> tuple[Tensor, Tensor]:
     call, _ = describe(q, k, v, values, traced=True)
-    return empty_outputs(call, q, with_lse)
+    return as_results(*empty_outputs(call, q, with_lse))
 
 
 def backward(
@@ -38,7 +38,7 @@ def quantize(x: Tensor, role: str, *values: Any) -> list[Tensor]:
 
 def staged(q: Sequence[Tensor], k: Sequence[Tensor], v: Sequence[Tensor], *values: Any) -> tuple[Tensor, Tensor]:
     call, _ = describe_staged(q, k, v, values, traced=True)
-    return empty_outputs(call, q[0], with_lse=True)
+    return as_results(*empty_outputs(call, q[0], with_lse=True))
 
 
 def no_backward(grad: Tensor, size: Sequence[int], dtype: torch.dtype, reason: str) -> Tensor:

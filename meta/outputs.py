@@ -31,12 +31,13 @@ def out_shape(call: Call) -> tuple[int, ...]:
     return rows if call.layout == "packed" else (call.batch, *rows)
 
 
-def empty_outputs(call: Call, q: Tensor, with_lse: bool) -> tuple[Tensor, Tensor]:
-    """(out, lse). An lse that nobody wants has no elements."""
-    out = q.new_empty(*out_shape(call), dtype=call.out_dtype)
-    if not with_lse:
-        return out, out.new_empty(0)
-    return out, empty_lse(call, q)
+def empty_outputs(call: Call, q: Tensor, with_lse: bool) -> tuple[Tensor, Tensor | None]:
+    return q.new_empty(*out_shape(call), dtype=call.out_dtype), empty_lse(call, q) if with_lse else None
+
+
+def as_results(out: Tensor, lse: Tensor | None) -> tuple[Tensor, Tensor]:
+    """What an inner op returns: an lse that nobody wants has no elements."""
+    return out, out.new_empty(0) if lse is None else lse
 
 
 def empty_lse(call: Call, q: Tensor) -> Tensor:

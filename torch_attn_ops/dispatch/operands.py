@@ -1,5 +1,7 @@
 """Turns the tensors that a user gave into those that `backends.Backend` promises, copying only what it must."""
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -62,11 +64,14 @@ def sources(staging: Staging, x: Tensor, arguments: StagingArguments) -> Sources
 
 
 def has_aligned_rows(tensor: Tensor) -> bool:
-    *outer, last = tensor.stride()
-    bits = 0
-    for stride in outer:
-        bits |= stride
-    return last == 1 and (bits * tensor.element_size() | tensor.data_ptr()) % ALIGNMENT == 0
+    step = _row_step(tensor.stride())
+    return step is not None and (step * tensor.itemsize | tensor.data_ptr()) % ALIGNMENT == 0
+
+
+@functools.lru_cache(maxsize=1024)
+def _row_step(strides: tuple[int, ...]) -> int | None:
+    """What every row's offset is a multiple of; None unless rows are contiguous."""
+    return math.gcd(*strides[:-1]) if strides[-1] == 1 else None
 
 
 def aligned_view(tensor: Tensor) -> Tensor | None:

@@ -48,7 +48,10 @@ def _composite(with_lse: bool, with_out: bool, precision: str | None) -> Callabl
         if out is not None:
             (inner.run_forward_out if direct else inner.forward_out)(q, k, v, out, *positional(options))
             return out
-        results = (inner.run_forward if direct else inner.forward)(q, k, v, with_lse, *positional(options))
+        if direct:
+            results = inner.attend(*describe(q, k, v, positional(options)), with_lse)
+        else:
+            results = inner.forward(q, k, v, with_lse, *positional(options))
         return results if with_lse else results[0]
 
     return composite

@@ -13,7 +13,7 @@ from ..meta.call import Call, Tensors
 from ..meta.checks import check_out
 from ..meta.forms import describe_staged, empty_form
 from ..meta.lengths import check_lengths, check_used
-from ..meta.outputs import empty_gradients, empty_lse, empty_outputs, out_shape
+from ..meta.outputs import as_results, empty_gradients, empty_lse, empty_outputs, out_shape
 from ..meta.overlap import Footprint, check_overlap, named_tensors
 from ..meta.quantized import FORMS
 from ..meta.staging_arguments import StagingArguments, describe_staging
@@ -35,11 +35,11 @@ def _define(
     return _opaque(name, f"({leading}, {schema_of(Arguments._fields)}) -> ({returns})", real, traced)
 
 
-def _attend(call: Call, tensors: Tensors, with_lse: bool) -> tuple[Tensor, Tensor]:
+def attend(call: Call, tensors: Tensors, with_lse: bool) -> tuple[Tensor, Tensor | None]:
     if call.options:
         check_lengths(call, tensors)
     out, lse = empty_outputs(call, tensors.q, with_lse)
-    dispatch.forward(call, tensors, out, lse if with_lse else None)
+    dispatch.forward(call, tensors, out, lse)
     return out, lse
 
 
@@ -47,8 +47,10 @@ def check_destination(call: Call, tensors: Tensors, out: Tensor, locate: Callabl
     """Raise unless `out` can take the result. Say whether writing one row of it could spoil another of q."""
     check_out(spec_of(out), out_shape(call), call.out_dtype, call.device)
     inputs: dict[str, Any] = {name: x for name, x in zip(Tensors._fields, tensors, strict=True) if x is not None}
-    inputs |= {name: form for name, form in zip("qkv", inputs.pop("staged", ()), strict=False) if form is not None}
-    return check_overlap(locate(out), {name: locate(x) for name, x in named_tensors(inputs)})
+    if tensors.staged is not None:
+        forms = {name: form for name, form in zip("qkv", inputs.pop("staged"), strict=True) if form is not None}
+        inputs = dict(named_tensors(inputs | forms))
+    return check_overlap(locate(out), {name: locate(x) for name, x in inputs.items()})
 
 
 def _attend_into(call: Call, tensors: Tensors, out: Tensor, lse: Tensor | None) -> None:
@@ -68,8 +70,8 @@ def _trace_into(call: Call, tensors: Tensors, out: Tensor) -> None:
         private.keep_offsets_in_inductor()
 
 
-def run_forward(q: Tensor, k: Tensor, v: Tensor, with_lse: bool, *values: Any) -> tuple[Tensor, Tensor]:
-    return _attend(*describe(q, k, v, values), with_lse)
+def _forward(q: Tensor, k: Tensor, v: Tensor, with_lse: bool, *values: Any) -> tuple[Tensor, Tensor]:
+    return as_results(*attend(*describe(q, k, v, values), with_lse))
 
 
 def run_forward_out(q: Tensor, k: Tensor, v: Tensor, out: Tensor, *values: Any) -> None:
@@ -90,7 +92,7 @@ def run_quantize(x: Tensor, role: str, *values: Any) -> list[Tensor]:
 
 
 def run_staged(q: list[Tensor], k: list[Tensor], v: list[Tensor], *values: Any) -> tuple[Tensor, Tensor]:
-    return _attend(*describe_staged(q, k, v, values), with_lse=True)
+    return as_results(*attend(*describe_staged(q, k, v, values), with_lse=True))
 
 
 def run_staged_out(q: list[Tensor], k: list[Tensor], v: list[Tensor], out: Tensor, *values: Any) -> Tensor:
@@ -129,7 +131,7 @@ def _no_backward(grad: Tensor, size: Sequence[int], dtype: torch.dtype, reason: 
     raise NotImplementedError(reason)
 
 
-forward = _define("_forward", "bool with_lse", "Tensor out, Tensor lse", run_forward, fake.forward)
+forward = _define("_forward", "bool with_lse", "Tensor out, Tensor lse", _forward, fake.forward)
 forward_out = _define("_forward_out", "Tensor(a!) out", "", run_forward_out, _traced_forward_out)
 # `wanted` and the results follow meta.outputs.Gradients. A gradient that is not wanted has no elements.
 backward = _define(
