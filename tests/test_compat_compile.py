@@ -68,18 +68,35 @@ def test_the_probabilities_op_traces_as_it_runs(device):
     assert set(results.values()) == {"SUCCESS"}
 
 
-def test_unpadding_packed_attention_and_a_window_tensor_compile_together(device):
-    def layer(qkv, mask, window):
+class Unpadded(torch.nn.Module):
+    def forward(self, qkv, mask, window):
         tokens, indices, cu_seqlens, longest, _ = flash_attn.unpad_input(qkv, mask)
         out = flash_attn.flash_attn_varlen_qkvpacked_func(tokens, cu_seqlens, longest, window_size=window)
         return flash_attn.pad_input(out, indices, *mask.shape)
 
-    # On a CPU, Inductor would need a C++ compiler.
-    compiled = torch.compile(layer, fullgraph=True, backend="inductor" if device.type == "cuda" else "aot_eager")
-    qkv = torch.stack(dense(device, 23, 23, 4), 2)
+
+@pytest.mark.parametrize("exported", [False, True])
+def test_unpadding_packed_attention_and_a_window_tensor_compile_together(device, exported):
+    layer, qkv = Unpadded(), torch.stack(dense(device, 23, 23, 4), 2)
+    if exported:
+        compiled = torch.export.export(layer, (qkv, uniform(device, 3, 23) > 0.7, torch.tensor([1, 1]))).module()
+    else:  # on a CPU, Inductor would need a C++ compiler
+        compiled = torch.compile(layer, fullgraph=True, backend="inductor" if device.type == "cuda" else "aot_eager")
     for share, window in (0.5, torch.tensor([4, 2])), (0.2, torch.tensor([-1, 0])):
         mask = uniform(device, 3, 23) > share
         assert_same_bits(compiled(qkv, mask, window), layer(qkv, mask, window))
+
+
+def test_a_window_and_longest_lengths_of_scalar_tensors_compile(device):
+    inputs, packing, _ = packed(device)
+    arguments = *inputs, *packing[:2], *torch.tensor(packing[2:]), 0.2
+    options = {"window_size": torch.tensor([4, -2]).unbind(), "return_attn_probs": True}
+    compiled = torch.compile(flash_attn.flash_attn_varlen_func, fullgraph=True, backend="aot_eager")
+    results = []
+    for function in compiled, flash_attn.flash_attn_varlen_func:
+        torch.manual_seed(0)
+        results.append(function(*arguments, **options))
+    assert_same_bits(*results)
 
 
 @pytest.mark.parametrize("function", [sageattention.sageattn, sageattention.sageattn_qk_int8_pv_fp16_cuda])

@@ -223,29 +223,46 @@ def test_padding_comes_off_and_goes_back_on(device, dtype):
     assert_same_bits(torch.autograd.grad(padded.sum(), x)[0], kept)
 
 
+def test_a_refused_call_for_probabilities_leaves_the_generator_alone():
+    (q, k, v), before = dense("cpu"), torch.get_rng_state()
+    with pytest.raises(ValueError, match=r"^v has shape"):
+        flash_attn.flash_attn_func(q, k, v[:, :5], 0.2, return_attn_probs=True)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_autocast_casts_qv_with_the_others(device):
+    q, k, v = (x[..., :64].bfloat16() for x in dense(device))
+    with torch.autocast(device.type, torch.bfloat16):
+        mixed = flash_attn_3.flash_attn_func(q.float(), k.float(), v, qv=q)
+    assert_same_bits(mixed, flash_attn_3.flash_attn_func(q, k, v, qv=q))
+
+
 def test_what_cannot_be_honoured_raises_and_is_named(device):
     (q, k, v), (inputs, packing, _) = dense(device), packed(device)
     one, table = torch.ones(3, 2, device=device), torch.zeros(3, 1, dtype=torch.int32, device=device)
     codes = [x.to(E4M3) for x in (q, k, v)]
+    probs = {"dropout_p": 0.2, "return_attn_probs": True}
+    windows = (-1, -1, -1), None, 3, (3, None), (2.5, 0), torch.tensor(3)
     for message, function, arguments, options in [
         ("^block_table", flash_attn.flash_attn_varlen_func, inputs + packing, {"block_table": table}),
         ("^block_table", flash_attn_fp8.flash_attn_varlen_fp8_func, inputs + packing, {"block_table": table}),
-        (
-            "^max_seqlen_k is 29",
-            flash_attn.flash_attn_varlen_func,
-            [*inputs, *packing[:3], 29, 0.2],
-            {"return_attn_probs": True},
-        ),
+        ("^max_seqlen_k is 29", flash_attn.flash_attn_varlen_func, [*inputs, *packing[:3], 29], probs),
         ("^qkv has shape", flash_attn.flash_attn_qkvpacked_func, [torch.stack([k, v], 2)], {}),
         ("^kv has shape", flash_attn.flash_attn_varlen_kvpacked_func, [inputs[0], inputs[1], *packing], {}),
-        ("^window_size", flash_attn.flash_attn_func, [q, k, v], {"window_size": (-1, -1, -1)}),
+        ("^max_seqlen_q is None", flash_attn.flash_attn_varlen_func, [*inputs, *packing[:2], None, 30], probs),
+        ("^max_seqlen_q is -1", flash_attn.flash_attn_varlen_func, [*inputs, *packing[:2], -1, 30], probs),
+        *[("^window_size", flash_attn.flash_attn_func, [q, k, v], {"window_size": window}) for window in windows],
         ("is_causal", flash_attn.flash_attn_func, [q, k, v], {"is_causal": True}),
         ("^descale_k", flash_attn_fp8.flash_attn_fp8_func, [q, k, v], {"descale_k": one}),
         ("^descale_do", flash_attn_fp8.flash_attn_fp8_func, codes, {"descale_do": one}),
         ("^attention_chunk", flash_attn_3.flash_attn_func, [q, k, v], {"attention_chunk": 8}),
         ("^attention_chunk", flash_attn_3.flash_attn_varlen_func, inputs + packing, {"attention_chunk": 8}),
         ("^v_descale", flash_attn_3.flash_attn_func, [q, k, v], {"v_descale": one}),
-        ("^qv is torch", flash_attn_3.flash_attn_func, [q, k, v], {"qv": q[..., :64]}),
+        ("^qv has shape", flash_attn_3.flash_attn_func, [q, k, v], {"qv": q[..., :64]}),
+        ("^qv has dtype", flash_attn_3.flash_attn_func, [q, k, v], {"qv": q.float()}),
+        ("^k has dtype", flash_attn_3.flash_attn_func, [q.float(), k, v.float()], {"qv": q.float()}),
+        ("^v has shape", flash_attn_3.flash_attn_func, [q, k, v[:, :5]], {"qv": q}),
+        ("^qv is given.*576", flash_attn_3.flash_attn_func, [q.tile(4), k.tile(4), v], {"qv": q}),
         ("^qv is given", flash_attn_3.flash_attn_func, codes, {"qv": codes[0], "k_descale": one}),
         ("^attention_mask", flash_attn.unpad_input, [q, one], {}),
     ]:

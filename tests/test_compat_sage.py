@@ -202,6 +202,22 @@ def test_a_refused_call_names_its_cause_and_leaves_the_list_whole(device):
         assert len(inputs) == length
 
 
+def test_a_mask_that_is_no_tensor_is_named(device):
+    with pytest.raises(RuntimeError, match="argument 'attn_mask'"):
+        sageattn(*inputs_for(device), attn_mask=[True])
+
+
+def test_the_list_form_takes_a_mask_for_no_heads(device):
+    q, k, v = inputs_for(device)
+    out = sageattention.sageattn_qk_int8_pv_fp16_cuda([q[:, :0], k, v], attn_mask=q.new_zeros(2, 0, 1, 37))
+    assert out.shape == q[:, :0].shape
+
+
+def test_sageattn_ignores_the_named_entries_hints(device):
+    inputs, hints = inputs_for(device), {"qk_quant_gran": "per_warp", "pv_accum_dtype": "fp16", "smooth_v": True}
+    assert_same_bits(sageattn(*inputs, **hints, quantization_backend="cuda"), sageattn(*inputs))
+
+
 def test_the_mask_questions(device):
     q, k, v = inputs = inputs_for(device, "NHD")
     mask = torch.ones(2, 1, 23, 37, dtype=torch.bool, device=device)
@@ -221,3 +237,4 @@ def test_the_mask_questions(device):
         with pytest.raises((ValueError, TypeError)):
             sageattn(*tensors, layout, attn_mask=other)
     assert len(inputs) == 3
+    assert sageattn_attention_mask_support_reason([q, k], mask).startswith("qkv_list has 2")

@@ -46,6 +46,8 @@ SAGE_SMOOTH_V = SAGE_CUDA | {"smooth_v": False} | LSE
 # deepbeepmeep/Wan2GP at commit 8681e9f has the window, the mask questions and recycle_q; scale_v is from a later copy.
 WANGP = {"recycle_q": False, "scale_v": False}
 MASKED = none("attn_mask") | WANGP
+HINTS = SMOOTH | {"smooth_v": False, "qk_quant_gran": "per_thread", "pv_accum_dtype": "fp32"}
+HINTS |= {"quantization_backend": "triton"}  # sageattn swallows these there
 SDPA = none("query key value scale") | {"dropout_p": 0.0, "enable_gqa": False}
 
 POSITIONAL = {
@@ -88,7 +90,7 @@ POSITIONAL = {
     },
 }
 KEYWORD_ONLY = {
-    "sageattention.sageattn": MASKED | SMOOTH | SDPA,
+    "sageattention.sageattn": MASKED | HINTS | SDPA,
     "sageattention.sageattn_qk_int8_pv_fp16_triton": WANGP,
     "sageattention.sageattn_qk_int8_pv_fp16_cuda": MASKED,
     "sageattention.sageattn_qk_int8_pv_fp8_cuda": MASKED,

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import ops
+from ..meta.checks import MAX_HEAD_DIM
 from ..ops.probabilities import with_probabilities
 
 Window = Sequence[int] | Tensor
@@ -14,21 +15,28 @@ Options = dict[str, Any]
 
 
 def common(softmax_scale: float | None, causal: bool, window_size: Window, softcap: float) -> Options:
-    sides = window_size.tolist() if isinstance(window_size, Tensor) else window_size
-    # Any negative side is unbounded there. Leaving the default out keeps a call on the ops' short path.
-    whole = not isinstance(window_size, Tensor) and len(sides) == 2 and all(_unbounded(side) for side in sides)
-    window = None if whole else [max(int(side), -1) for side in sides]
     return {
         "tensor_layout": "NHD",
         "scale": softmax_scale,
         "is_causal": causal,
-        "window_size": window,
+        "window_size": _window(window_size),
         "softcap": softcap,
     }
 
 
-def _unbounded(side: object) -> bool:
-    return isinstance(side, int) and side < 0
+def _window(window_size: Window) -> list[int] | None:
+    """Any negative side is unbounded there. Leaving the default out keeps a call on the ops' short path."""
+    sides: Any = window_size.tolist() if isinstance(window_size, Tensor) else window_size
+    if not hasattr(sides, "__len__") or len(sides) != 2 or any(x is None or isinstance(x, float) for x in sides):
+        raise ValueError(f"window_size is {window_size}; it must be two integers, (left, right), with -1 for unbounded")
+    if not isinstance(window_size, Tensor) and all(isinstance(side, int) and side < 0 for side in sides):
+        return None
+    return [torch.sym_max(_integer(side), -1) for side in sides]
+
+
+def _integer(number: Any) -> Any:
+    """Unlike int(), it leaves a traced number symbolic."""
+    return torch.sym_int(number.item() if isinstance(number, Tensor) else number)
 
 
 def unstack(name: str, stacked: Tensor, packed: bool = False) -> tuple[Tensor, ...]:
@@ -75,12 +83,20 @@ def version_2(
     if not return_attn_probs:
         return attend(fp8 is not None, inputs, options, with_lse=False)
     if dropout_p:
-        longest = None if packing is None else (int(packing[2]), int(packing[3]))
+        longest = None if packing is None else (_size("max_seqlen_q", packing[2]), _size("max_seqlen_k", packing[3]))
+        if not torch.compiler.is_compiling():  # so that a bad call leaves the generator alone
+            ops.explain(ops.flash if fp8 is None else ops.fp8, *inputs, **options)
         out, lse, probs = with_probabilities(inputs, longest, precision="exact" if fp8 is None else "fp8", **options)
     else:
         out, lse = attend(fp8 is not None, inputs, options, with_lse=True)
         probs = out.new_empty(0)
     return out, lse.masked_fill(lse == -torch.inf, torch.inf), probs
+
+
+def _size(name: str, size: int | Tensor | None) -> Any:
+    if size is None:
+        raise TypeError(f"{name} is None; with dropout and return_attn_probs it sizes the probabilities")
+    return _integer(size)
 
 
 def version_3(
@@ -94,14 +110,29 @@ def version_3(
     q, k, v = inputs
     options = options | descales_for(q, q_descale=descales[0], k_descale=descales[1], v_descale=descales[2])
     if qv is not None:
-        wanted = (*q.shape[:-1], v.shape[-1])
-        if qv.shape != wanted or qv.dtype != q.dtype:
-            raise ValueError(f"qv is {qv.dtype} of shape {tuple(qv.shape)}; it must be {q.dtype} of shape {wanted}")
+        _check_qv(q, k, v, qv)
         if descales[1] is not None or descales[2] is not None:
             raise ValueError("qv is given, so k_descale and v_descale must be None: k and v are then one operand")
         # q·k + qv·v is one product of longer rows, whose default scale is the right one too.
         q, k = torch.cat([q, qv], -1), torch.cat([k, v], -1)
     return attend(q.dtype == torch.float8_e4m3fn, (q, k, v), options, with_lse)
+
+
+def _check_qv(q: Tensor, k: Tensor, v: Tensor, qv: Tensor) -> None:
+    """What joining the tensors would hide from the op, or report under another name."""
+    wanted = (*q.shape[:-1], v.shape[-1])
+    if qv.shape != wanted:
+        raise ValueError(f"qv has shape {tuple(qv.shape)}; it must be {wanted}: q's shape with v's last size")
+    if k.shape[:-1] != v.shape[:-1]:
+        raise ValueError(f"v has shape {tuple(v.shape)}; but for its last size it must have k's, {tuple(k.shape)}")
+    if q.shape[-1] + v.shape[-1] > MAX_HEAD_DIM:
+        raise ValueError(
+            f"qv is given, so the last sizes of q and v, {q.shape[-1]} and {v.shape[-1]}, "
+            f"must add up to at most {MAX_HEAD_DIM}"
+        )
+    for name, x in ("k", k), ("v", v), ("qv", qv):
+        if x.dtype != q.dtype and not torch.is_autocast_enabled(q.device.type):
+            raise TypeError(f"{name} has dtype {x.dtype}; it must have q's dtype, {q.dtype}")
 
 
 def lengths(

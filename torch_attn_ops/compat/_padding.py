@@ -1,5 +1,7 @@
 """Between padded batches and packed sequences, as `flash_attn.bert_padding` does it."""
 
+from typing import cast
+
 import torch
 from torch import Tensor
 
@@ -33,7 +35,8 @@ def unpad_input(
     indices = kept.flatten().nonzero()[:, 0]
     lengths = torch.nn.functional.pad(kept.sum(1), (1, 0))
     tokens = index_first_axis(hidden_states.flatten(0, 1), indices)
-    return tokens, indices, lengths.cumsum(0, dtype=torch.int32), int(lengths.max()), used.sum(1, dtype=torch.int32)
+    longest = cast(int, lengths.max().item())  # int() would ask export for the value
+    return tokens, indices, lengths.cumsum(0, dtype=torch.int32), longest, used.sum(1, dtype=torch.int32)
 
 
 def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -> Tensor:

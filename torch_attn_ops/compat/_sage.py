@@ -32,14 +32,14 @@ def attend(
     for name, kind in zip("qkv", [type(x) for x in qkv], strict=True):
         if not issubclass(kind, Tensor):
             raise TypeError(f"{name} is a {kind.__name__}; pass the tensors q, k and v, or one list [q, k, v]")
-    trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (*qkv, attn_mask))
+    trains = torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in (*qkv, attn_mask))
     if recycle_q and trains:
         raise ValueError("recycle_q is True, but an input requires grad; use recycle_q=False, or torch.no_grad()")
     if recycle_q and qkv[0].shape[-1:] != qkv[2].shape[-1:]:
         raise ValueError("recycle_q is True, but the result does not fit in q: v has another head size")
     # A backward needs all three tensors, and a compiled graph frees its own.
     can_free = handed_over and not trains and not torch.compiler.is_compiling()
-    if can_free and (precision != "auto" or qkv[0].numel() >= _SMALL):
+    if can_free and qkv[0].numel() >= (_SMALL if precision == "auto" else 1):
         # This also checks the call, so a bad one leaves the list as it was.
         op, tensors = (ops.sage_out, (0, 1, 2, 0)) if recycle_q else (ops.sage, (0, 1, 2))
         precision = ops.explain(op, *[qkv[at] for at in tensors], precision=precision, **options).precision

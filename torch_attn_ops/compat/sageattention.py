@@ -41,13 +41,16 @@ def sageattn(
     q: Inputs | None = None, k: Tensor | None = None, v: Tensor | None = None, tensor_layout: str = "HND",
     is_causal: bool = False, sm_scale: float | None = None, return_lse: bool = False,
     *, attn_mask: Tensor | None = None, recycle_q: bool = False, scale_v: bool = False, smooth_k: bool = True,
+    smooth_v: bool = False, qk_quant_gran: str = "per_thread", pv_accum_dtype: str = "fp32",
+    quantization_backend: str = "triton",
     query: Tensor | None = None, key: Tensor | None = None, value: Tensor | None = None,
     dropout_p: float = 0.0, scale: float | None = None, enable_gqa: bool = False,
 ) -> Any:  # fmt: skip
     """Attention at the fastest precision for the call.
 
-    It can be assigned over `scaled_dot_product_attention`, whose arguments it takes by keyword or by position. k and v
-    may have fewer heads than q whatever `enable_gqa` is.
+    It can be assigned over `scaled_dot_product_attention`, whose arguments it takes by keyword or by position, except
+    that `is_causal` cannot be a keyword after a positional `dropout_p`. k and v may have fewer heads than q whatever
+    `enable_gqa` is.
     """
     if not isinstance(tensor_layout, str):
         # SDPA's order is attn_mask, dropout_p, is_causal. The types tell which of the last two came by position.
@@ -156,6 +159,8 @@ def sageattn_attention_mask_support_reason(
         return f"attn_mask is {attn_mask.ndim}-D {attn_mask.dtype}; it must be bool or float, and at most 4-D"
     if not qkv_list:
         return None
+    if len(qkv_list) != 3:
+        return f"qkv_list has {len(qkv_list)} tensors; it must be [q, k, v]"
     q, k, _ = qkv_list
     for name, x in zip("qkv", qkv_list, strict=True):
         if x.dtype not in FLOATS or x.ndim != 4 or not 1 <= x.shape[3] <= MAX_HEAD_DIM:

@@ -9,11 +9,15 @@ from torch import Tensor
 from ..backends.torch.probabilities import probabilities
 from ..meta.arguments import describe
 from ..meta.call import Call
+from ..meta.checks import surely
 from . import inner
 from .autocast import autocast
 
 
 def _zeros(call: Call, q: Tensor, longest: Sequence[int] | None) -> Tensor:
+    for name, size in zip(("max_seqlen_q", "max_seqlen_k"), longest or (), strict=False):
+        if surely(size < 0):
+            raise ValueError(f"{name} is {size}; it must be at least the longest sequence's length")
     return q.new_zeros((call.batch, call.heads, *(longest or (call.q_len, call.k_len))), dtype=call.out_dtype)
 
 
