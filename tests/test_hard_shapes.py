@@ -5,10 +5,11 @@ import itertools
 import pytest
 import torch
 
-from torch_attn_ops import flash, probe, sage_out
+from torch_attn_ops import flash, probe, quantize_k, quantize_q, quantize_v, sage_out
 from torch_attn_ops.meta.call import PRECISIONS, SAGE_PRECISIONS
 
 from .cases import (
+    DIM,
     FP8_VALUES,
     L1_LIMITS,
     assert_right,
@@ -48,6 +49,13 @@ def test_offsets_past_32_bits(backend, device):
             assert torch.equal(got, wanted), (precision, "packed")
         if precision != "fp8":
             assert torch.equal(sage_out(q, *compact[1:], q, **options), want), (precision, axis)
+    for axis in range(3):
+        shape, strides = [1, 1, 8, DIM], [1024, 1024, DIM, 1]
+        shape[axis], strides[axis] = 260, 2**24
+        (compact,) = randn(shape, device=device, dtype=buffer.dtype)
+        spread = buffer.as_strided(shape, strides).copy_(compact)
+        for quantize in (quantize_q, quantize_k, quantize_v)[: 3 if probe(device).fp8 else 2]:
+            assert_same_bits(quantize(spread, backend=backend), quantize(compact, backend=backend))
 
 
 @pytest.mark.gpu

@@ -52,6 +52,18 @@ def test_every_back_end_reads_what_any_wrote(producer, backend, precision, devic
 
 
 @fp8_values
+def test_views_give_the_same_forms(producer, precision, device):
+    x, _, _ = random_qkv(device, 130, 1, DIM)
+    x = x.expand(2, 2, -1, -1)
+    fused = torch.stack([x * torch.nan, x, x * torch.nan], 3)[:, :, :, 1]
+    misaligned = x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x)
+    for quantize in quantize_q, quantize_k, quantize_v:
+        want = quantize(x.contiguous(), backend=producer)
+        for view in x, fused, misaligned, x.mT.contiguous().mT:
+            assert_same_bits(quantize(view, backend=producer), want)
+
+
+@fp8_values
 def test_head_sizes_that_are_padded_in_the_other_layout(producer, backend, precision, device, poisoned_allocations):
     inputs = [x.transpose(1, 2) for x in random_qkv(device, 20, 130, 72, value_dim=40, heads=2, dtype=torch.float16)]
     out, lse = sage_staged(*staged(*inputs, precision, producer, "NHD"), tensor_layout="NHD", backend=backend)
