@@ -31,7 +31,7 @@ def _window(window_size: Window) -> list[int] | None:
         raise ValueError(f"window_size is {window_size}; it must be two integers, (left, right), with -1 for unbounded")
     if not isinstance(window_size, Tensor) and all(isinstance(side, int) and side < 0 for side in sides):
         return None
-    return [torch.sym_max(_integer(side), -1) for side in sides]
+    return [max(_integer(side), -1) for side in sides]
 
 
 def _integer(number: Any) -> Any:
