@@ -74,10 +74,10 @@ def test_options(precision, changes):
     [
         ("int8_fp8", 128, MaskKind("boolean", key_mask=True)),
         ("int8", 128, MaskKind("boolean")),
-        ("int8_fp8", 128, MaskKind("bf16", key_mask=True, mask_copy_bytes=16)),
-        ("exact", 128, MaskKind("bf16", mask_copy_bytes=16)),
-        ("int8_fp8", 128, MaskKind("fp32", mask_copy_bytes=4)),
-        ("exact", 256, MaskKind("fp32", mask_copy_bytes=16)),
+        ("int8_fp8", 128, MaskKind("bf16", key_mask=True, mask_is_added=True, mask_copy_bytes=16)),
+        ("exact", 128, MaskKind("bf16", mask_is_added=True, mask_copy_bytes=16)),
+        ("int8_fp8", 128, MaskKind("fp32", mask_is_added=True, mask_copy_bytes=4)),
+        ("exact", 256, MaskKind("fp32", mask_is_added=True, mask_copy_bytes=16)),
     ],
     ids=str,
 )
@@ -85,7 +85,9 @@ def test_masks(precision, dim, mask):
     assert_forward_compiles(call_of(precision, dim), mask)
 
 
-@pytest.mark.parametrize(("precision", "mask"), [("exact", MaskKind("boolean")), ("int8_fp8", MaskKind("fp64"))])
+@pytest.mark.parametrize(
+    ("precision", "mask"), [("exact", MaskKind("boolean")), ("int8_fp8", MaskKind("fp64", mask_is_added=True))]
+)
 def test_everything_at_once(precision, mask):
     assert_forward_compiles(call_of(precision, 128, softcap=30.0, dropout_p=0.1, **ALIBI), mask)
 

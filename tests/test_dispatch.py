@@ -50,7 +50,9 @@ def test_triton_is_next(choose, card, reason):
     assert (chosen.backend, chosen.refusals, chosen.warning) == ("triton", {"cuda": [reason]}, None)
 
 
-@pytest.mark.parametrize("change", [{"dtype": torch.float32}, {"head_dim": 20}, {"value_dim": 512}], ids=str)
+@pytest.mark.parametrize(
+    "change", [{"dtype": torch.float32}, {"head_dim": 20}, {"value_dim": 512}, {"scale": 3e38}], ids=str
+)
 def test_triton_serves_what_cuda_does_not(choose, change):
     chosen = choose(**change)
     assert (chosen.backend, list(chosen.refusals), chosen.warning) == ("triton", ["cuda"], None)
@@ -188,3 +190,8 @@ def test_a_thread_with_no_context_can_launch(backend, device):
     flash(q, k, v, backend=backend)  # leaves an output's memory cached, so that torch has no reason to set a context
     with ThreadPoolExecutor(1) as pool:
         assert torch.equal(pool.submit(flash, q, k, v, backend=backend).result(), want)
+
+
+def test_too_many_tiles_are_refused(choose):
+    with pytest.raises(ValueError, match="tiles of queries, over the limit"):
+        choose("1,32,64,64", layout="packed", batch=2**26, backend="cuda")

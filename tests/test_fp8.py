@@ -117,3 +117,12 @@ def test_an_offset_in_v(backend, precision, device, k_len):
     q, k, v = random_qkv(device, 64, k_len, DIM)
     inputs = [x.to(E4M3) for x in (q, k, v + 4)]
     assert relative_l1(attend(*inputs, backend=backend, precision=precision), reference(*inputs)[0]) < 0.01
+
+
+def test_under_a_key_mask_a_visible_nan_shows(backend, precision, device):
+    q, k, v = random_qkv(device, 20, 200, DIM)
+    v[:, :, 7, 3] = torch.nan
+    mask = torch.arange(200, device=device) != 150
+    out = attend(q.to(E4M3), k.to(E4M3), v.to(E4M3), attn_mask=mask, backend=backend, precision=precision)
+    assert out[..., 3].isnan().all()
+    assert out[..., :3].isfinite().all()

@@ -208,3 +208,10 @@ def test_nan_coming_back_to_an_empty_row_is_ignored(backend, device):
     grads = torch.autograd.grad((out, lse), inputs, incoming)
     assert all(grad.isfinite().all() for grad in grads)
     assert not grads[0][:, :, :4].any()
+
+
+@pytest.mark.precisions("exact", "int8")
+@pytest.mark.parametrize("softcap", [torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max])
+def test_the_smallest_and_the_largest_softcap(backend, precision, device, softcap):
+    q, k, v = random_qkv(device, 20, 200, DIM)
+    check(q, k + 1, v, backend, precision, softcap=softcap)

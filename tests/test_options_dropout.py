@@ -54,6 +54,14 @@ def test_shares_near_zero_and_one(backend, precision, device, dropout_p):
     check_keys_seen(*random_qkv(device, 70, 200, DIM), backend, precision, dropout_p=dropout_p)
 
 
+@pytest.mark.precisions("int8_fp8")
+def test_weights_too_small_for_fp8_leave_both_sums(backend, precision, device):
+    q, k, v = (torch.zeros_like(x) for x in random_qkv(device, 4, 16384, DIM))
+    q[..., 0], k[:, :, -1, 0] = 1, 13
+    out, _ = attend_with_lse(q, k, v + 1, scale=1.0, dropout_p=1e-9, backend=backend, precision=precision)
+    torch.testing.assert_close(out, torch.ones_like(out), atol=0.01, rtol=0)
+
+
 @two_precisions
 def test_each_call_draws_a_new_mask_and_lse_ignores_it(backend, precision, device):
     inputs, options = random_qkv(device, 20, 140, DIM), {"dropout_p": 0.5, "backend": backend, "precision": precision}

@@ -191,6 +191,51 @@ def test_causal_rows_that_see_only_padding_of_the_lowest_value(backend, precisio
     check(*random_qkv(device, 300, 300, DIM), backend, precision, attn_mask=mask, is_causal=True)
 
 
+@pytest.mark.precisions("int8_fp8")
+def test_rows_with_small_scores_that_see_only_padding(backend, precision, device):
+    q, k, v = random_qkv(device, 256, 256, DIM)
+    mask = hiding((torch.arange(256, device=device) >= 100).expand(256, 256).contiguous(), -10_000.0)
+    check(q / 8, k / 8, v + 4, backend, precision, attn_mask=mask, is_causal=True)
+
+
+@pytest.mark.precisions("exact")
+@pytest.mark.parametrize("rows", [1, 40], ids=["key_mask", "dense_mask"])
+def test_a_score_can_make_up_for_a_finite_hole(backend, precision, device, rows):
+    q, k, v = random_qkv(device, 40, 400, DIM)
+    q[..., 0], k[..., 0], k[:, :, [5, 200], 0] = 64, 0, torch.tensor([4096, 2048], dtype=k.dtype, device=device)
+    shown = torch.ones(rows, 400, dtype=torch.bool, device=device)
+    shown[:, :128] = shown[:, 200] = False
+    out = check(q, k, v, backend, precision, attn_mask=hiding(shown, -10_000.0))[0]
+    assert_same_bits(out, v[:, :, 5:6].expand_as(out))
+
+
+@two_precisions
+@pytest.mark.parametrize("length", [400, on_gpu(1500)])
+@pytest.mark.parametrize("window", [None, (150, 300)], ids=["whole", "window"])
+def test_a_causal_mask_of_the_lowest_value_with_left_padding(backend, precision, device, length, window):
+    """The rows of the padding have nothing but that value, so they weigh the keys after their own too."""
+    shown = torch.ones(2, 1, length, length, dtype=torch.bool, device=device).tril()
+    shown[1, ..., :150] = False
+    mask = hiding(shown, LOWEST)
+    check(*random_qkv(device, length, length, DIM, batch=2), backend, precision, attn_mask=mask, window_size=window)
+
+
+@pytest.mark.gpu
+@pytest.mark.precisions("exact")
+@each_kind
+def test_a_sliding_view_as_a_mask_takes_little_memory(backend, precision, device, kind):
+    length = 32768
+    q, k, v = random_qkv(device, length, length, DIM)
+    mask = random_mask(device, kind, 2 * length - 1).unfold(0, length, 1)
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    out, lse = attend_with_lse(q, k, v, attn_mask=mask, backend=backend, precision=precision)
+    if backend != "torch":  # whose tiles have a fixed size, and a large one
+        assert torch.cuda.max_memory_allocated() - before < 2 * q.nbytes
+    rows = slice(None, None, 257)
+    assert_right(out[:, :, rows], lse[:, :, rows], q[:, :, rows], k, v, precision, attn_mask=mask[rows])
+
+
 @two_precisions
 @pytest.mark.parametrize("rows", [1, 40], ids=["key_mask", "dense_mask"])
 @pytest.mark.parametrize("scale", [0.0, -0.1])

@@ -6,19 +6,25 @@
 constexpr int MASK_ROWS = 64, MASK_KEYS = 128;  // the summary describes patches of this size
 constexpr int PATCHES_A_WORD = 8;
 constexpr float HIDES = -9984;  // as in backends/masks.py
+constexpr float ABYSS = -1e38f;  // no score makes up for so low an entry, if its row has one that is no hole
 
 // What a patch has among its entries. False counts as -inf, and True as 0.
 enum Patch : u32 {
-  SEEN = 1,    // one above -inf
-  HOLES = 2,   // one at or below HIDES
-  BIASED = 4,  // one that is neither that nor 0
+  SEEN = 1,      // one above -inf
+  HOLES = 2,     // one at or below HIDES
+  BIASED = 4,    // one that is neither that nor 0
+  SHALLOW = 8,   // one above ABYSS
+  ANCHORS = 16,  // in every row, one that is no hole
 };
+
+DEVICE u64 in_every_byte(u32 flag) { return flag * 0x0101010101010101ull; }
+DEVICE u64 first_bytes(int count) { return count <= 0 ? 0 : count >= 8 ? ~0ull : (1ull << 8 * count) - 1; }
 
 struct Mask {
   const char* data;
   u8* patches;  // (batches, heads, runs of MASK_ROWS, tiles padded to whole words)
   // (batches, heads, tiles, rows, 4): for each lane of a quad, the set of its keys that are no holes. Written only for
-  // patches that are SEEN and have HOLES.
+  // patches that are SEEN and have HOLES. If it is null, holes count as a bias.
   u32* shown;
   i64 batch_stride, head_stride, row_stride, key_stride;  // in bytes, and 0 where the mask broadcasts
   int batches, heads, rows, keys;                         // 1 where it broadcasts
@@ -46,9 +52,20 @@ struct Mask {
     return __ldg(reinterpret_cast<const u64*>(plane.patches + run * pitch() + first_column));
   }
 
+  // Whether one of the patches in columns `begin` to `end` - 1 anchors the run of this query.
+  DEVICE bool is_anchored(const Plane& plane, u32 query, int begin, int end) const {
+    end = min(end, tiles());
+    _Pragma("unroll 1") for (int first = begin & -PATCHES_A_WORD; first < end; first += PATCHES_A_WORD) {
+      const u64 within = first_bytes(end - first) & ~first_bytes(begin - first);
+      if (patch_word(plane, query, first) & within & in_every_byte(ANCHORS)) return true;
+    }
+    return false;
+  }
+
+  template <int KEYS>
   DEVICE u32 shown_keys(const Plane& plane, u32 query, u32 first_key) const {
     const u64 row = u64(column(first_key)) * rows + min(query, rows - 1);
-    return __ldg(plane.shown + 4 * row + quad_lane()) >> first_key % MASK_KEYS / 4;
+    return __ldg(plane.shown + 4 * row + quad_lane()) >> first_key % MASK_KEYS / 4 & ~0u >> (MASK_KEYS - KEYS) / 4;
   }
 
   // Adds an additive mask to a thread's scores, straight from global memory. `query` is its first row.

@@ -77,7 +77,7 @@ struct Softmax {
     UNROLL for (int i = 0; i < SCORES; ++i) {
       const int r = row_of(i);
       float weight = fast_exp2(fmaf(product<INTEGERS>(tile[i]), slope[r], offset[r]));
-      if (SUMS && WEIGHT == Dtype::e4m3) weight = shortened_to_e4m3(weight);
+      if (SUMS && WEIGHT == Dtype::e4m3) weight = nearest_e4m3(weight);
       // With no chain through the loop, ptxas makes all the conversions before the first exponential instead of in
       // the gaps between them.
       if (SUMS) sum[r] += weight;

@@ -30,11 +30,12 @@ extern "C" __global__ void __launch_bounds__(4 * MASK_ROWS) attn_summarize_mask(
   source += row * mask.row_stride + first_key * mask.key_stride;
 
   u32 shown = 0;
-  bool seen = false, holes = false, biased = false;
+  bool seen = false, holes = false, biased = false, shallow = false;
   auto note = [&](int i, Entry entry) {
     const float x = entry.value();
     const bool hole = x <= HIDES;
-    seen |= x != -infinity(), holes |= hole, biased |= !hole && x != 0, shown |= u32(!hole) << i;
+    seen |= x != -infinity(), holes |= hole, biased |= !hole && x != 0, shallow |= !(x <= ABYSS);
+    shown |= u32(!hole) << i;
   };
   if (count >= ENTRIES && mask.key_stride == sizeof(Entry) && u64(source) % 16 == 0) {
     UNROLL for (int first = 0; first < ENTRIES; first += Piece::SIZE) {
@@ -48,7 +49,11 @@ extern "C" __global__ void __launch_bounds__(4 * MASK_ROWS) attn_summarize_mask(
   }
 
   auto any = [](bool condition, Patch flag) { return __syncthreads_or(condition) ? flag : 0u; };
-  const u32 patch = any(seen, SEEN) + any(holes, HOLES) + any(biased, BIASED);
+  u32 patch = any(seen, SEEN) | any(holes, mask.shown ? HOLES : BIASED);
+  if constexpr (Config::mask_type != Dtype::boolean) {
+    const bool anchored = sum_over<4>(shown != 0) > 0 || row >= mask.rows;
+    patch |= any(biased, BIASED) | any(shallow, SHALLOW) | (any(!anchored, ANCHORS) ^ ANCHORS);
+  }
   if (threadIdx.x == 0) mask.patches[u64(blockIdx.x / mask.tiles()) * mask.pitch() + tile] = patch;
   if (!(patch & SEEN && patch & HOLES)) return;
   shown = deal(shown);

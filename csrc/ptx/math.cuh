@@ -92,11 +92,7 @@ DEVICE u32 widen_e4m3(u16 pair) {
   return halves;
 }
 
-// x with e4m3's four significant bits, by Veltkamp's splitting.
-DEVICE float shortened_to_e4m3(float x) {
-  const float large = __fmul_rn(x, 0x1p20f + 1);
-  return __fsub_rn(large, __fsub_rn(large, x));
-}
+DEVICE float nearest_e4m3(float x) { return unpack<Dtype::fp16>(widen_e4m3(pack_e4m3(x, 0, 0, 0))).x; }
 
 // ROUNDED_ZERO plus the integer nearest to x * factor, which must lie within 2^22 of zero. Adding 1.5 * 2^23 leaves
 // it in the low bits of a float, at a fraction of the cost of a conversion.

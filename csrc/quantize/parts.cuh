@@ -31,7 +31,7 @@ struct QuantizeParams {
 };
 
 // One chunk or block of a head's keys or values. Neighbouring blocks take neighbouring heads, as NHD stores them.
-// Packed sequences give a chunk the slot of the block that has its number.
+// K's parts precede V's. Packed sequences give a chunk the slot of the block that has its number.
 struct Part {
   int batch, head, sequence, slot, index;  // `index` counts from the sequence's start
   Span span;

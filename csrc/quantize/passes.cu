@@ -1,7 +1,7 @@
 // The two passes that make the quantized forms: of K, of V, of both, or of Q.
 //
-// `attn_statistics` tallies chunks of keys, and `attn_quantize` rounds one KEY_BLOCK. K's blocks precede V's in both
-// grids. Queries, keys whose mean is given, and values that are FP8 already need only the second.
+// `attn_statistics` tallies chunks of keys, and `attn_quantize` rounds one KEY_BLOCK. Queries, keys whose mean is
+// given, and values that are FP8 already need only the second.
 #include "attention/rotation.cuh"
 #include "ptx/grid.cuh"
 #include "quantize/statistics.cuh"
@@ -93,13 +93,15 @@ DEVICE void quantize_values(const QuantizeParams& p, const Part& part, const typ
   await_copies();
   __syncthreads();
 
-  const int first_key = 2 * quad_lane(), limit = part.span.length - part.index * KEY_BLOCK - first_key;
+  const int token = part.index * KEY_BLOCK + 2 * quad_lane(), limit = part.span.length - token;
   for (int piece = threadIdx.x / 32; piece < Reader::PIECES; piece += THREADS / 32) {
     const int channel = 8 * piece + quad();
     const float center = centers[channel], factor = factors[channel];
-    // A value that counts and is not finite has spoilt its channel's scale, so only the others depend on this test.
     auto scaled = [&](float x, int key) {
-      return key < limit && (!Config::shares || isfinite(x)) ? (x - center) * factor : 0;
+      // A value that counts and is not finite has spoilt its channel's scale already, unless that was given.
+      constexpr bool GIVEN = Config::dtype == Dtype::e4m3;
+      const bool stored = !Config::shares || isfinite(x) || (GIVEN && part.counts(p, token + key));
+      return key < limit && stored ? (x - center) * factor : 0;
     };
     u32 words[KEY_BLOCK / 16];
     UNROLL for (int first = 0; first < KEY_BLOCK; first += 32) {

@@ -1,4 +1,4 @@
-// Reads K or V, eight channels a thread. Keys that are being staged are normalized and turned on the way.
+// Reads Q, K or V, eight channels a thread. A staged Q or K can be normalized and turned on the way.
 #pragma once
 #include "ptx/mma.cuh"
 #include "ptx/warp.cuh"

@@ -1,8 +1,7 @@
 // The forward pass on Hopper, in every precision.
 //
 // One thread loads, and each of C::groups warpgroups computes 64 of a tile's queries. Key tiles are visited last
-// first: the masked ones then come at the start, and an attention sink at the end, where it cannot push the other
-// keys' FP8 weights into underflow.
+// first, so that an attention sink comes at the end, where it cannot push the other keys' FP8 weights into underflow.
 #include "sm90/loader.cuh"
 #include "sm90/share.cuh"
 

@@ -7,6 +7,7 @@ template <class C>
 struct Loader {
   using Shared = Storage<C>;
   static constexpr int TILE_QUERIES = C::groups * GROUP_ROWS;
+  static constexpr bool ADDITIVE = C::mask_type != Dtype::boolean;
 
   const ForwardParams& p;
   Shared& shared;
@@ -78,9 +79,19 @@ struct Loader {
       work.scale = p.problem.scale * (p.q_descale ? p.q_descale[at] : 1) * (p.k_descale ? p.k_descale[at] : 1);
     }
     if constexpr (C::alibi) work.slope = p.terms.slope(tile.sequence, tile.head);
-    if constexpr (Shared::MASK) work.mask = p.mask.plane(tile.sequence, tile.head);
+    if constexpr (Shared::MASK) {
+      work.mask = p.mask.plane(tile.sequence, tile.head);
+      const KeyTiles columns = sequence.key_tiles<MASK_KEYS>(end_query - TILE_QUERIES, end_query);
+      _Pragma("unroll 1") for (int group = 0; ADDITIVE && group < C::groups; ++group) {
+        const int begin = columns.whole_begin, end = begin + columns.whole;
+        work.needed[group] = p.mask.is_anchored(work.mask, query_of(work, group), begin, end) ? SHALLOW : SEEN;
+      }
+    }
     return true;
   }
+
+  static DEVICE int query_of(const Work& work, int group) { return max(work.first_query + group * GROUP_ROWS, 0); }
+  static DEVICE u32 needed(const Work& work, int group) { return ADDITIVE ? work.needed[group] : SEEN; }
 
   // The first key tile from `tile` down of which the mask leaves some query anything.
   DEVICE Visit next_visit(const Work& work, int tile) const {
@@ -90,15 +101,18 @@ struct Loader {
         const int column = p.mask.column(tile * C::keys), first_column = column / PATCHES_A_WORD * PATCHES_A_WORD;
         u64 words[C::groups], any = 0;
         UNROLL for (int group = 0; group < C::groups; ++group) {
-          const int query = max(work.first_query + group * GROUP_ROWS, 0);
-          any |= words[group] = p.mask.patch_word(work.mask, query, first_column);
+          words[group] = p.mask.patch_word(work.mask, query_of(work, group), first_column);
+          any |= words[group] & in_every_byte(needed(work, group));
         }
-        // The last one, up to `column`, that is seen; or -1.
-        const int found = 63 - __clzll(any & SEEN * 0x0101010101010101ull >> 8 * (first_column + 7 - column)) >> 3;
+        // The last one, up to `column`, that is needed; or -1.
+        const int found = 63 - __clzll(any & ~0ull >> 8 * (first_column + 7 - column)) >> 3;
         if (first_column + found < column) tile = (first_column + found + 1) * TILES_A_PATCH - 1;
         if (found >= 0 && tile >= work.first_tile) {
           u32 patches = 0;
-          UNROLL for (int group = 0; group < C::groups; ++group) patches |= u8(words[group] >> 8 * found) << 8 * group;
+          UNROLL for (int group = 0; group < C::groups; ++group) {
+            const u32 patch = u8(words[group] >> 8 * found);
+            if (patch & needed(work, group)) patches |= patch << 8 * group;
+          }
           return {tile, patches};
         }
       }

@@ -54,12 +54,12 @@ struct Share {
     u32 patch;
     u32 shown[2];
 
-    DEVICE bool general() const { return !is_whole || (C::mask_type != Dtype::boolean && patch & BIASED); }
+    DEVICE bool general() const { return !is_whole || (C::mask_is_added && patch & BIASED); }
     DEVICE bool has_holes() const { return patch & HOLES; }
 
     DEVICE void apply(Scores& scores) const {
       const int query = share.query(0);
-      if constexpr (Shared::MASK && C::mask_type != Dtype::boolean) {
+      if constexpr (C::mask_is_added) {
         if (patch & (HOLES | BIASED)) share.add_mask(scores, first_key, patch & BIASED);
         if (is_whole) return;
       }
@@ -68,7 +68,7 @@ struct Share {
       UNROLL for (int r = 0; r < 2; ++r) {
         visible[r] = keys_below(sequence.end_key(query + 8 * r) - first_key) &
                      ~keys_below(sequence.first_key(query + 8 * r) - first_key);
-        if (C::mask_type == Dtype::boolean && has_holes()) visible[r] &= shown[r];
+        if (!C::mask_is_added && has_holes()) visible[r] &= shown[r];
       }
       hide<MINUS_INFINITY>(scores, visible);
     }
@@ -77,8 +77,8 @@ struct Share {
   DEVICE TileMask tile_mask(int tile, const KeyNote& note) const {
     TileMask mask{*this, tile * C::keys, tiles.is_whole(tile), Shared::MASK ? note.patches >> 8 * group : 0, {}};
     if (mask.has_holes()) {
-      mask.shown[0] = p.mask.shown_keys(work.mask, C::key_mask ? 0 : query(0), mask.first_key);
-      mask.shown[1] = C::key_mask ? mask.shown[0] : p.mask.shown_keys(work.mask, query(1), mask.first_key);
+      auto shown = [&](int query) { return p.mask.template shown_keys<C::keys>(work.mask, query, mask.first_key); };
+      mask.shown[0] = shown(C::key_mask ? 0 : query(0)), mask.shown[1] = C::key_mask ? mask.shown[0] : shown(query(1));
     }
     return mask;
   }

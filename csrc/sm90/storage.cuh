@@ -33,13 +33,14 @@ struct Work {
   int first_tile, last_tile;  // of the keys: `last_tile` is visited first, and is below `first_tile` if none is
   float scale, slope;
   Mask::Plane mask;
+  u8 needed[3];  // by warpgroup, what a patch of an additive mask must have to be visited: SEEN, or SHALLOW
 };
 
 // What comes with a key tile.
 struct alignas(16) KeyNote {
   float scale;
   int next;     // the tile to visit after this one; below the work's first if there is none
-  u32 patches, next_patches;  // the mask's, a byte for each warpgroup
+  u32 patches, next_patches;  // the mask's, a byte for each warpgroup; 0 if it may skip the tile
 };
 
 template <class C>

@@ -12,6 +12,11 @@ def length_refusals(*lengths: int) -> list[str]:
     return [f"a length of {longest} is over the limit of {MAX_LENGTH}"] if longest > MAX_LENGTH else []
 
 
+def bounded_softcap(call: Call) -> float:
+    """Beyond these bounds a softcap changes no weight, but a kernel's products with it leave fp32's range."""
+    return min(max(call.softcap, 1e-20), 1e30)
+
+
 def fp8_refusals(call: Call, device: Capabilities) -> list[str]:
     return _without_fp8(call.precision, device) if call.fp8_values else []
 

@@ -63,6 +63,10 @@ def _dense_bias(q: Tensor) -> Tensor:
     return (_uniform(q, q.shape[1], q.shape[1]) * 4 - 2).to(q.dtype)
 
 
+def _causal_bias(q: Tensor) -> Tensor:
+    return q.new_full((q.shape[1], q.shape[1]), torch.finfo(q.dtype).min).triu(1)
+
+
 def _slopes(q: Tensor) -> Tensor:
     return 2 ** (-8 * torch.arange(1, q.shape[2] + 1, device=q.device) / q.shape[2])
 
@@ -87,6 +91,7 @@ CASES = {
     "dropout": Case("flash", _LLAMA, _given(dropout_p=0.1)),
     "sinks": Case("flash", _LLAMA, _made("sinks", _sinks)),
     "dense_bias": Case("flash", SHAPES["flux"], _made("attn_mask", _dense_bias)),
+    "causal_bias": Case("flash", parse("1,32/8,8192,128"), _made("attn_mask", _causal_bias)),
     "key_bias": Case("sage", _WAN, _made("attn_mask", _key_bias)),
     "d96": Case("flash", parse("1,32,8192,96"), baseline="sdpa_cudnn"),
     "d192_128": Case("flash", parse("1,32,8192,192/128,causal"), baseline="sdpa_cudnn"),

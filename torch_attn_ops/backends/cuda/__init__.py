@@ -5,17 +5,24 @@ import torch
 from ...meta.call import Call
 from ...meta.device import Capabilities
 from ...meta.staging import Staging
-from ..limits import length_refusals
+from ..limits import MAX_LENGTH, length_refusals
 from .attention import forward
 from .quantize import stage
+from .tiles import GROUP_ROWS
 
 __all__ = ["forward", "refusals", "stage", "staging_refusals"]
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float8_e4m3fn)
+_LARGEST_SCALE = 1e38  # it is multiplied by log2(e) in fp32
 
 
 def refusals(call: Call, device: Capabilities) -> list[str]:
     reasons = _tensor_refusals(call.dtype, call.head_dim, call.value_dim) + length_refusals(call.q_len, call.k_len)
+    if abs(call.softmax_scale) > _LARGEST_SCALE:
+        reasons.append(f"the scale is {call.scale}, which is over {_LARGEST_SCALE} in size")
+    queries = call.q_len * (1 if call.layout == "packed" else call.batch)
+    if (tiles := call.heads * (queries // GROUP_ROWS + call.batch + 2)) > MAX_LENGTH:
+        reasons.append(f"the heads and sequences make {tiles} tiles of queries, over the limit of {MAX_LENGTH}")
     return _on(device, reasons)
 
 

@@ -12,6 +12,7 @@ from ...jit.tensor_map import TileLayout, tensor_map
 from ...meta.call import Call, Tensors
 from ...meta.device import Capabilities
 from ...meta.quantized import KEY_BLOCK, stored_width
+from ..limits import bounded_softcap
 from . import arguments
 from .arguments import QUANTIZED, ROWS, TOKENS, Strides, pointer
 from .masks import NO_MASK, summarize
@@ -65,6 +66,7 @@ def forward(call: Call, device: Capabilities, tensors: Tensors, out: Tensor, lse
 
 
 def _options(call: Call, tensors: Tensors) -> bytes:
+    softcap = bounded_softcap(call)
     return _OPTIONS.pack(
         *(pointer(tensors.cu_seqlens_q), pointer(tensors.seqused_q), call.batch, call.q_len),
         *(pointer(tensors.cu_seqlens_k), pointer(tensors.seqused_k), call.batch, call.k_len),
@@ -72,7 +74,7 @@ def _options(call: Call, tensors: Tensors) -> bytes:
         *(_UNBOUNDED if side is None else side for side in call.reach),
         *(call.align == "bottom_right", call.softmax_scale),
         *(pointer(tensors.sinks), pointer(tensors.q_descale), pointer(tensors.k_descale)),
-        *(*arguments.table(tensors.alibi_slopes), call.softcap, call.softcap and 1 / call.softcap),
+        *(*arguments.table(tensors.alibi_slopes), softcap, 1 / softcap),
         *(pointer(tensors.seed), call.dropout_threshold << 16, 1 / (1 - call.dropout_p)),
     )
 

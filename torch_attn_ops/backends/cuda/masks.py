@@ -7,16 +7,18 @@ import torch
 from torch import Tensor
 
 from ...meta.device import Capabilities
+from .arguments import pointer
 from .variants import DTYPES, MaskKind, Summarize, load
 
 _PATCH_ROWS, _PATCH_KEYS = 64, 128
 _MASK = struct.Struct("=3Q4q4i")
+_FREE_BYTES = 32 << 20
 
 
 class Summary(NamedTuple):
     packed: bytes  # as struct Mask
     kind: MaskKind
-    tensors: tuple[Tensor, ...]  # that it points to
+    tensors: tuple[Tensor | None, ...]  # that it points to
 
 
 NO_MASK = Summary(bytes(_MASK.size), MaskKind(), ())
@@ -27,13 +29,16 @@ def summarize(mask: Tensor, device: Capabilities, stream: int) -> Summary:
     tiles, size = -(-keys // _PATCH_KEYS), mask.element_size()
     runs = batches * heads * -(-rows // _PATCH_ROWS)
     patches = mask.new_empty((runs, -(-tiles // 8)), dtype=torch.int64)  # a byte each
-    shown = mask.new_empty((batches, heads, tiles, rows, 4), dtype=torch.int32)
     strides = [0 if length == 1 else stride * size for length, stride in zip(mask.shape, mask.stride(), strict=True)]
-    packed = _MASK.pack(mask.data_ptr(), patches.data_ptr(), shown.data_ptr(), *strides, *mask.shape)
+    # A mask whose rows overlap in memory, as a sliding view's do, can be far smaller than a bit for each entry.
+    extent = sum((length - 1) * stride for length, stride in zip(mask.shape, strides, strict=True))
+    has_bits = mask.numel() // 8 <= extent + _FREE_BYTES
+    shown = mask.new_empty((batches, heads, tiles, rows, 4), dtype=torch.int32) if has_bits else None
+    packed = _MASK.pack(mask.data_ptr(), patches.data_ptr(), pointer(shown), *strides, *mask.shape)
     dtype = DTYPES[mask.dtype]
     load(Summarize(dtype), "attn_summarize_mask", device, 4 * _PATCH_ROWS).launch(runs * tiles, packed, stream)
-    copy_bytes = _copy_bytes(mask, strides) if keys > 1 else 0
-    return Summary(packed, MaskKind(dtype, rows == 1, copy_bytes), (patches, shown))
+    kind = MaskKind(dtype, rows == 1, dtype != "boolean" or not has_bits, _copy_bytes(mask, strides) if keys > 1 else 0)
+    return Summary(packed, kind, (patches, shown))
 
 
 def _copy_bytes(mask: Tensor, strides: list[int]) -> int:

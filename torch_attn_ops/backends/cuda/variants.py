@@ -77,6 +77,7 @@ class Quantize(Variant):
 class MaskKind(NamedTuple):
     mask_type: Dtype = "none"
     key_mask: bool = False  # it has one row
+    mask_is_added: bool = False  # the kernel may need its entries, and not only its summary
     mask_copy_bytes: int = 0  # that one copy to shared memory moves; 0 if its entries are read where they lie
 
 
@@ -100,6 +101,7 @@ class Forward(Variant):
     # The fields of MaskKind, and those of Tiles.
     mask_type: Dtype
     key_mask: bool
+    mask_is_added: bool
     mask_copy_bytes: int
     stages: int
     query_stages: int

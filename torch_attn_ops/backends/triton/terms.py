@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from ...meta.call import Call, Tensors
+from ..limits import bounded_softcap
 from .bounds import Bounds
 
 
@@ -21,7 +22,8 @@ class Terms(NamedTuple):
 
 def terms_of(call: Call, tensors: Tensors) -> Terms:
     slopes = tensors.alibi_slopes
-    return Terms(float(call.softcap) or None, tensors.sinks, slopes, *(() if slopes is None else slopes.stride()))
+    softcap = float(bounded_softcap(call)) if call.softcap else None
+    return Terms(softcap, tensors.sinks, slopes, *(() if slopes is None else slopes.stride()))
 
 
 @triton.jit
