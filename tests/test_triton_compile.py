@@ -26,6 +26,7 @@ VARIANTS = [
     (90, "int8_fp8", 64, "float16"),
     (90, "exact", 64, "bfloat16", "packed seqused window softcap alibi sinks dropout"),
     (90, "exact", 256, "bfloat16", "mask seqused"),
+    (90, "exact", 64, "bfloat16", "sliding_mask"),
     (90, "exact", 40, "float32", "bias softcap"),
     (90, "int8", [256, 64], "bfloat16", "key_mask"),
     (90, "int8_fp8", 64, "bfloat16", "halves seqused"),

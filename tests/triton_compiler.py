@@ -69,6 +69,7 @@ def options_named(names, q_len, k_len):
         "key_mask": {"attn_mask": torch.ones(BATCH, 1, 1, k_len, dtype=torch.bool)},
         "key_bias": {"attn_mask": torch.ones(BATCH, 1, 1, k_len)},
         "mask": {"attn_mask": torch.ones(q_len, -(-k_len // 16) * 16, dtype=torch.bool)[:, :k_len]},
+        "sliding_mask": {"attn_mask": torch.ones(q_len + k_len - 1, dtype=torch.bool).unfold(0, k_len, 1)},
         "bias": {"attn_mask": torch.ones(k_len, -(-q_len // 16) * 16).T[:q_len]},
     }
     return {key: value for name in names for key, value in choices[name].items()}

@@ -2,7 +2,7 @@
 
 Kernels take their arguments in named tuples, with three cautions for Triton 3.6. A field cannot be called `values`.
 A tuple that holds None cannot be compared with None. And a stride of 1, which becomes a constant, is lost from a
-nested tuple if a plain field follows that tuple.
+nested tuple if its parent has a plain field after it, or a constant before it.
 """
 
 from typing import Any

@@ -20,31 +20,40 @@ from .memory import Head, Strided, row_pointers
 from .tiles import Tiles
 
 
+class Elements(NamedTuple):
+    """A `Strided` whose last stride need not be 1."""
+
+    base: Any
+    batch_stride: int
+    head_stride: int
+    row_stride: int
+    key_stride: int
+
+
 class Mask(NamedTuple):
     """Strides are 0 where it broadcasts."""
 
-    key_stride: Any
-    elements: Strided  # a key mask's are fp32, padded to whole tiles, and if it was bool their `_ceiling`
+    elements: Elements  # a key mask's are fp32, padded to whole tiles, and if it was bool their `_ceiling`
     lists: Strided  # a row for each query tile
 
 
-def _broadcast(tensor: Tensor) -> Strided:
-    return Strided(tensor, *(step * (size > 1) for size, step in zip(tensor.shape[:3], tensor.stride(), strict=False)))
+def _broadcast(tensor: Tensor) -> Elements:
+    return Elements(tensor, *(step * (size > 1) for size, step in zip(tensor.shape, tensor.stride(), strict=True)))
 
 
 def survey(call: Call, device: Capabilities, mask: Tensor, tiles: Tiles) -> Mask:
     mask = mask.view(torch.uint8) if mask.dtype == torch.bool else mask
-    batch, heads, rows, keys = mask.shape
+    batch, heads, rows, _ = mask.shape
     q_tiles, k_tiles = -(-rows // tiles.queries), -(-call.k_len // tiles.keys)
     # Triton compiles again for strides that are not multiples of 16.
     lists = mask.new_empty((batch, heads, q_tiles, (k_tiles // 8 + 1) * 16), dtype=torch.int32)
     bias = mask.new_empty((batch, heads, 1, k_tiles * tiles.keys), dtype=torch.float32) if rows == 1 else None
-    given = Mask(mask.stride(3) * (keys > 1), _broadcast(mask), _broadcast(lists))
+    given = Mask(_broadcast(mask), Strided(*_broadcast(lists)[:4]))
     height = 1 if rows == 1 else tiles.queries
     group = min(max(2**14 // (height * tiles.keys), 1), 32)
     sizes = heads, rows, call.k_len, height, group, tiles.keys
     launch(list_tiles, device, batch * heads * q_tiles, given, bias, *sizes, num_warps=8)
-    return given if bias is None else Mask(1, _broadcast(bias), given.lists)
+    return given if bias is None else Mask(_broadcast(bias), given.lists)
 
 
 @triton.jit
@@ -68,8 +77,9 @@ def _load(
     inside = (first_row + tl.arange(0, ROWS) < q_len)[:, None]
     if k_len is not None:
         inside &= (first_key + tl.arange(0, KEYS) < k_len)[None, :]
-    rows = row_pointers(mask.elements, head, first_row, ROWS) + first_key.to(tl.int64) * mask.key_stride
-    return tl.load(rows + tl.arange(0, KEYS).to(tl.int64)[None, :] * mask.key_stride, inside, other=0), inside
+    rows = row_pointers(mask.elements, head, first_row, ROWS) + first_key.to(tl.int64) * mask.elements.key_stride
+    keys = tl.arange(0, KEYS).to(tl.int64)[None, :]
+    return tl.load(rows + keys * mask.elements.key_stride, inside, other=0), inside
 
 
 @triton.jit(do_not_specialize=("heads", "q_len", "k_len"))
