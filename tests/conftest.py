@@ -15,6 +15,8 @@ HAS_HOPPER = HAS_GPU and torch.cuda.get_device_capability() == (9, 0)
 BACKENDS = ["torch"] + ["triton"] * HAS_TRITON + ["cuda"] * HAS_HOPPER
 
 os.environ.pop("TORCH_ATTN_OPS_BACKEND", None)
+# For pytest-xdist's workers and other child processes. With a thread a core each, they would take twice as long.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Inductor's caches would keep serving graphs that were traced from older source.
 os.environ["TORCHINDUCTOR_FX_GRAPH_CACHE"] = os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
 
