@@ -17,6 +17,8 @@ class Sources(NamedTuple):
     A row of x is first normalized, then turned, both in fp32, and then rounded once to x's dtype:
     x * rsqrt(mean(x²) + norm_eps) * norm_weight; and of the first `rotary_dim` channels, each pair (a, b) becomes
     (a cos - b sin, a sin + b cos). Pair i is channels 2i and 2i + 1 if interleaved, or else i and i + rotary_dim / 2.
+
+    norm_weight, cos and sin start on 16 bytes, and are contiguous but for dimensions that broadcast.
     """
 
     x: Tensor  # (B, heads, tokens, dim), whatever the user's layout, with aligned rows

@@ -5,7 +5,6 @@ import struct
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from ...jit import driver
 from ...meta.call import Call, Tensors
@@ -73,24 +72,18 @@ def stage(staging: Staging, device: Capabilities, sources: Sources, form: Form) 
     passes = _passes(staging_variant(staging, sources.shares is not None), staging.extent, device)
     with_statistics = staging.role != "q" and sources.mean is None
     partials = staging.extent.empty(*passes.partials) if with_statistics else None
-    weight, cos, sin = (None if x is None else _aligned(x) for x in (sources.norm_weight, sources.cos, sources.sin))
+    weight = None if sources.norm_weight is None else sources.norm_weight[None]
     params = _PARAMS.pack(
         *2 * arguments.rows(sources.x, sources.x.stride()),
         *2 * ([*arguments.quantized(form), 0] if isinstance(form, QuantizedQueries) else arguments.quantized(form)),
         *(pointer(partials), pointer(sources.mean), 0, *table(sources.shares)),
-        *(*table(None if weight is None else weight[None]), *table(cos), *table(sin)),
+        *(*table(weight), *table(sources.cos), *table(sources.sin)),
         *(0, 0, staging.batch, staging.tokens),
         *(staging.heads, staging.dim, staging.dim, staging.rotary_dim, passes.chunk_slots, passes.block_slots),
         staging.norm_eps or 0.0,
     )
     with driver.context(staging.device.index):
         passes.launch(params, arguments.current_stream(staging.device), with_statistics)
-
-
-def _aligned(table: Tensor) -> Tensor:
-    if table.data_ptr() % 16 == 0 and all(stride % 4 == 0 for stride in table.stride()[:-1]):
-        return table
-    return table.new_empty(table.shape).copy_(table)
 
 
 @functools.lru_cache(maxsize=1024)
