@@ -18,6 +18,21 @@ def threshold(dropout_p: float) -> int:
     return min(round(dropout_p * 2**16), 2**16 - 1)
 
 
+def in_order(layout: str, strides: tuple[int, ...]) -> tuple[int, int, int]:
+    """The (batch, head, token) strides among those of a tensor in this layout."""
+    first, second, third = strides[:3]
+    if layout == "packed":
+        return 0, second, first
+    return (first, second, third) if layout == "HND" else (first, third, second)
+
+
+def heads_first(layout: str, tensor: Tensor) -> Tensor:
+    """A (batch, heads, tokens, dim) view of a tensor in this layout. A packed one gets a batch of 1."""
+    if layout == "packed":
+        tensor = tensor.unsqueeze(0)
+    return tensor if layout == "HND" else tensor.transpose(1, 2)
+
+
 class Staged(NamedTuple):
     """The inputs that came in their quantized forms. Their `data` also stands in for q, k or v in `Tensors`."""
 
@@ -113,16 +128,7 @@ class Call:
 
     def strides(self, tensor: Tensor) -> tuple[int, int, int]:
         """The (batch, head, token) strides of a tensor laid out like q, in elements."""
-        return self.in_order(tensor.stride())
-
-    def in_order(self, strides: tuple[int, ...]) -> tuple[int, int, int]:
-        first, second, third = strides[:3]
-        if self.layout == "packed":
-            return 0, second, first
-        return (first, second, third) if self.layout == "HND" else (first, third, second)
+        return in_order(self.layout, tensor.stride())
 
     def heads_first(self, tensor: Tensor) -> Tensor:
-        """A (batch, heads, tokens, dim) view of a tensor laid out like q. A packed one gets a batch of 1."""
-        if self.layout == "packed":
-            tensor = tensor.unsqueeze(0)
-        return tensor if self.layout == "HND" else tensor.transpose(1, 2)
+        return heads_first(self.layout, tensor)

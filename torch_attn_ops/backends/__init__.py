@@ -4,8 +4,10 @@ from typing import Protocol
 
 from torch import Tensor
 
+from ..meta.cache import CacheCall, CacheTensors
 from ..meta.call import Call, Tensors
 from ..meta.device import Capabilities
+from ..meta.rotary import Rotary, RotaryTensors
 from ..meta.staging import Form, Sources, Staging
 
 
@@ -33,3 +35,30 @@ class Backend(Protocol):
 
     def stage(self, staging: Staging, device: Capabilities, sources: Sources, form: Form) -> None:
         """Write every element of the contiguous `form`. The kernel back ends get no empty tensor."""
+
+    def cache_refusals(self, call: CacheCall, device: Capabilities) -> list[str]:
+        """Why this back end cannot serve the call on a cache; empty if it can."""
+
+    def use_cache(
+        self, call: CacheCall, device: Capabilities, tensors: CacheTensors, out: Tensor | None, lse: Tensor | None
+    ) -> None:
+        """Store whichever of k and v is given. Then, if there is an `out`, write attention into it and into `lse`.
+
+        New keys count towards the lengths even where `tensors` lacks them: an earlier step has stored them.
+
+        The kernel back ends get no call in which the batch, the heads or the capacity is 0, and no `out`, k or v that
+        is empty. They may rely on this much:
+
+        - q, qv, k, v and out are as `forward` has q and out. `lse` is contiguous.
+        - The caches are the user's own, with any strides. The CUDA back end gets them only with aligned rows.
+        - Lengths, `cache_batch_idx` and the page table are int32 with a last stride of 1, but may hold any value.
+          With a rotary, `rotary_seqlens` is given.
+        - cos and sin share one of `limits.TABLE_DTYPES`, and have a last stride of 1 and any alignment.
+        - Slopes (B, H) and descales (B, Hkv) are fp32 with any strides. Sinks are contiguous fp32.
+        """
+
+    def rotary_refusals(self, rotary: Rotary, device: Capabilities) -> list[str]:
+        """Why this back end cannot apply the rotary; empty if it can."""
+
+    def turn(self, rotary: Rotary, device: Capabilities, tensors: RotaryTensors, out: Tensor) -> None:
+        """Write every element of `out`. The kernel back ends get no empty x, and tensors as in `use_cache`."""

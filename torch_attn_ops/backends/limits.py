@@ -1,10 +1,14 @@
 """The limits that back ends share."""
 
+import torch
+
 from ..meta.call import Call
 from ..meta.device import Capabilities
 from ..meta.staging import Staging
 
 MAX_LENGTH = 2**30  # token indices, and sums of two of them, are 32-bit
+# Those in which kernels read a rotary's cos and sin. Any other is converted first.
+TABLE_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 def length_refusals(*lengths: int) -> list[str]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...jit import driver
 from ...jit.tensor_map import TileLayout, tensor_map
-from ...meta.call import Call, Tensors
+from ...meta.call import Call, Tensors, in_order
 from ...meta.device import Capabilities
 from ...meta.quantized import KEY_BLOCK, stored_width
 from ..limits import bounded_softcap
@@ -105,7 +105,7 @@ def _layouts(
         return TileLayout(item, (*shape[::-1], heads, batch), strides[::-1], (span // item, tile[0], 1, 1))
 
     def as_given(strides: Strides, heads: int, shape: tuple[int, int], tile: tuple[int, int]) -> TileLayout:
-        return tiled(call.dtype.itemsize, heads, shape, call.in_order(strides), tile)
+        return tiled(call.dtype.itemsize, heads, shape, in_order(call.layout, strides), tile)
 
     def form(name: str, strides: Strides, heads: int, shape: tuple[int, int], tile: tuple[int, int]) -> TileLayout:
         size = shape[0] * shape[1]
