@@ -63,16 +63,16 @@ def separate(values: tuple[Any, ...]) -> tuple[Sequence[Any], tuple[Any, ...]]:
     if len(values) <= len(_PLAIN):
         return (), values
     arguments = Arguments(*values)
-    return [getattr(arguments, name) for name in TENSOR_OPTIONS], tuple([_hashable(value) for value in values])
+    return [getattr(arguments, name) for name in TENSOR_OPTIONS], tuple([hashable(value) for value in values])
 
 
 def spec_of(tensor: Tensor) -> Spec:
     return tensor.shape, tensor.dtype, tensor.device
 
 
-def _hashable(value: Any) -> Any:
+def hashable(value: Any) -> Any:
     if isinstance(value, Tensor):
-        return spec_of(value)
+        return value.shape, value.dtype, value.device
     return tuple(value) if isinstance(value, list) else value
 
 

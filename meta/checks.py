@@ -25,13 +25,13 @@ _DIMENSIONS = {
     "NHD": ("batch", "tokens", "heads", "dim"),
     "packed": ("tokens", "heads", "dim"),
 }
-_DESCALES = ("q_descale", "k_descale", "v_descale")
+DESCALES = ("q_descale", "k_descale", "v_descale")
 _DTYPES = {
     "attn_mask": (torch.bool, *FLOATS),
     "alibi_slopes": FLOATS,
     "sinks": FLOATS,
     "seed": (torch.int64,),
-    **dict.fromkeys(_DESCALES, (torch.float32,)),
+    **dict.fromkeys(DESCALES, (torch.float32,)),
 }
 
 
@@ -83,11 +83,11 @@ def check_values(given: Mapping[str, Any]) -> None:
         raise ValueError(f"window_size is {window}; it must be (left, right), each at least 0, or -1 for unbounded")
 
 
-def read_sizes(name: str, spec: Spec, layout: str) -> Sizes:
+def read_sizes(name: str, spec: Spec, layout: str, packed_by: str = "cu_seqlens_q and cu_seqlens_k") -> Sizes:
     """Those of q, k or v."""
     names = _DIMENSIONS[layout]
     if len(spec[0]) != len(names):
-        reason = "cu_seqlens_q and cu_seqlens_k" if layout == "packed" else f"tensor_layout={layout!r}"
+        reason = packed_by if layout == "packed" else f"tensor_layout={layout!r}"
         raise ValueError(f"{name} has shape {tuple(spec[0])}; with {reason} it must be ({', '.join(names)})")
     sizes = Sizes(**dict(zip(names, spec[0], strict=True)))
     if surely(sizes.dim < 1) or surely(sizes.dim > MAX_HEAD_DIM):
@@ -98,35 +98,40 @@ def read_sizes(name: str, spec: Spec, layout: str) -> Sizes:
 def check_inputs(q: Spec, k: Spec, v: Spec, layout: str, precision: str) -> tuple[Sizes, Sizes, int]:
     """The sizes of q, those of k, and v's last."""
     check_dtype("q", q, (*FLOATS, torch.float8_e4m3fn) if precision == "fp8" else FLOATS)
-    names = _DIMENSIONS[layout]
     sizes = []
     for name, spec in ("q", q), ("k", k), ("v", v):
         _check_like_q(name, spec, q[1], q[2])
         sizes.append(read_sizes(name, spec, layout))
     queries, keys, values = sizes
-    for name, spec, own, other, others, fields in (
-        ("k", k, keys, "q", queries, ("batch", "dim")),
-        ("v", v, values, "k", keys, ("batch", "heads", "tokens")),
-    ):
-        for field in fields:
-            if surely(getattr(own, field) != getattr(others, field)):
-                raise ValueError(
-                    f"{name} has shape {tuple(spec[0])}, read as ({', '.join(names)}); "
-                    f"its {field} must be {getattr(others, field)}, as in {other}"
-                )
-    if surely(queries.heads != 0) if surely(keys.heads == 0) else surely(queries.heads % keys.heads != 0):
-        raise ValueError(
-            f"k has shape {tuple(k[0])}, read as ({', '.join(names)}); its heads must divide q's {queries.heads}"
-        )
+    check_sizes("k", k, layout, "q", batch=queries.batch, dim=queries.dim)
+    check_sizes("v", v, layout, "k", batch=keys.batch, heads=keys.heads, tokens=keys.tokens)
+    check_divides("k", k, layout, keys.heads, queries.heads)
     return queries, keys, values.dim
+
+
+def check_sizes(name: str, spec: Spec, layout: str, other: str, **wanted: int) -> None:
+    """Raise unless the tensor has these of the other's `Sizes`."""
+    sizes = Sizes(**dict(zip(_DIMENSIONS[layout], spec[0], strict=True)))
+    for field, size in wanted.items():
+        if surely(getattr(sizes, field) != size):
+            raise ValueError(f"{_read_as(name, spec, layout)}; its {field} must be {size}, as in {other}")
+
+
+def check_divides(name: str, spec: Spec, layout: str, kv_heads: int, heads: int) -> None:
+    if surely(heads != 0) if surely(kv_heads == 0) else surely(heads % kv_heads != 0):
+        raise ValueError(f"{_read_as(name, spec, layout)}; its heads must divide q's {heads}")
+
+
+def _read_as(name: str, spec: Spec, layout: str) -> str:
+    return f"{name} has shape {tuple(spec[0])}, read as ({', '.join(_DIMENSIONS[layout])})"
 
 
 def check_tensor_options(specs: Mapping[str, Spec], q: Spec, queries: Sizes, keys: Sizes) -> int:
     """The number of sequences."""
     for name, spec in specs.items():
         check_dtype(name, spec, _DTYPES.get(name, INTEGERS))
-        _check_device(name, spec, q[2])
-        if name in _DESCALES and q[1] != torch.float8_e4m3fn:
+        check_device(name, spec, q[2])
+        if name in DESCALES and q[1] != torch.float8_e4m3fn:
             raise ValueError(f"{name} is given with {q[1]} inputs; it must be None unless they are torch.float8_e4m3fn")
     batch = _count_packed(specs) if "cu_seqlens_q" in specs or "cu_seqlens_k" in specs else queries.batch
     allowed: dict[str, dict[str, tuple[int, ...]]] = {
@@ -136,7 +141,7 @@ def check_tensor_options(specs: Mapping[str, Spec], q: Spec, queries: Sizes, key
         "seqused_q": {"(batch,)": (batch,)},
         "seqused_k": {"(batch,)": (batch,)},
         "seed": {"one element": (1,)},
-        **{name: {"(batch, k's heads)": (batch, keys.heads)} for name in _DESCALES},
+        **{name: {"(batch, k's heads)": (batch, keys.heads)} for name in DESCALES},
     }
     for name, shapes in allowed.items():
         if name in specs:
@@ -164,15 +169,23 @@ def check_out(out: Spec, shape: Sequence[int], dtype: torch.dtype, device: torch
         raise ValueError(f"out has shape {tuple(out[0])}; it must be {tuple(shape)}: q's shape with v's last size")
 
 
-def _count_packed(specs: Mapping[str, Spec]) -> int:
-    for name, other in ("cu_seqlens_q", "cu_seqlens_k"), ("cu_seqlens_k", "cu_seqlens_q"):
-        if name not in specs:
+def check_together(specs: Mapping[str, Spec], first: str, second: str) -> None:
+    for name, other in (first, second), (second, first):
+        if other in specs and name not in specs:
             raise ValueError(f"{name} is None; it must be given together with {other}")
+
+
+def _count_packed(specs: Mapping[str, Spec]) -> int:
+    check_together(specs, "cu_seqlens_q", "cu_seqlens_k")
     if "attn_mask" in specs:
         raise ValueError("attn_mask is given; it must be None with packed sequences (cu_seqlens_q and cu_seqlens_k)")
-    shape = tuple(specs["cu_seqlens_q"][0])
+    return count_sequences("cu_seqlens_q", specs["cu_seqlens_q"])
+
+
+def count_sequences(name: str, bounds: Spec) -> int:
+    shape = tuple(bounds[0])
     if len(shape) != 1 or surely(shape[0] == 0):
-        raise ValueError(f"cu_seqlens_q has shape {shape}; it must be (batch + 1,)")
+        raise ValueError(f"{name} has shape {shape}; it must be (batch + 1,)")
     return shape[0] - 1
 
 
@@ -185,12 +198,12 @@ def check_dtype(name: str, spec: Spec, allowed: tuple[torch.dtype, ...]) -> None
         raise TypeError(f"{name} has dtype {spec[1]}; it must be one of {', '.join(map(str, allowed))}")
 
 
-def _check_device(name: str, spec: Spec, device: torch.device) -> None:
+def check_device(name: str, spec: Spec, device: torch.device, owner: str = "q") -> None:
     if spec[2] != device:
-        raise ValueError(f"{name} is on {spec[2]}; it must be on q's device, {device}")
+        raise ValueError(f"{name} is on {spec[2]}; it must be on {owner}'s device, {device}")
 
 
 def _check_like_q(name: str, spec: Spec, dtype: torch.dtype, device: torch.device) -> None:
     if spec[1] != dtype:
         raise TypeError(f"{name} has dtype {spec[1]}; it must have q's dtype, {dtype}")
-    _check_device(name, spec, device)
+    check_device(name, spec, device)

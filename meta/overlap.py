@@ -33,15 +33,31 @@ def check_overlap(out: Footprint, inputs: Mapping[str, Footprint]) -> bool:
     """Raise if `out` overlaps itself or any input but q. Say whether it overlaps q other than row for row."""
     if 0 in out.shape:
         return False
-    if _overlaps_itself(out.shape, out.strides):
-        raise ValueError(
-            f"out has shape {tuple(out.shape)} and strides {out.strides}, so it overlaps itself; "
-            "each element must have memory of its own"
-        )
+    check_distinct("out", out)
     for name, other in inputs.items():
         if name != "q" and overlap(out, other):
             raise ValueError(f"out overlaps {name}; it may share memory with q only")
     return "q" in inputs and out != inputs["q"] and overlap(out, inputs["q"])
+
+
+def check_distinct(name: str, written: Footprint) -> None:
+    if 0 not in written.shape and _overlaps_itself(written.shape, written.strides):
+        raise ValueError(
+            f"{name} has shape {tuple(written.shape)} and strides {written.strides}, so it overlaps itself; "
+            "each element must have memory of its own"
+        )
+
+
+@functools.lru_cache(maxsize=1024)
+def check_caches(k_cache: Footprint, v_cache: Footprint) -> None:
+    """Raise unless new tokens can be stored in both. A model has a pair a layer, which it passes again and again."""
+    check_distinct("k_cache", k_cache)
+    check_distinct("v_cache", v_cache)
+    if overlap(k_cache, v_cache):
+        raise ValueError(
+            "v_cache overlaps k_cache, so storing v would change the keys; they may share memory only in a call "
+            "without k and v"
+        )
 
 
 def overlap(a: Footprint, b: Footprint) -> bool:

@@ -8,7 +8,20 @@ import torch
 from torch import Tensor
 
 from .arguments import spec_of
-from .checks import FLOATS, FP32, INTEGERS, Sizes, Spec, check_choice, check_dtype, check_shape, read_sizes, surely
+from .checks import (
+    FLOATS,
+    FP32,
+    INTEGERS,
+    Sizes,
+    Spec,
+    check_choice,
+    check_device,
+    check_dtype,
+    check_shape,
+    check_together,
+    read_sizes,
+    surely,
+)
 from .staging import Staging
 
 
@@ -51,8 +64,7 @@ def _build(x: Spec, role: str, arguments: StagingArguments) -> Staging:
             check_dtype(name, spec, _DTYPES[name])
         elif not spec[1].is_floating_point:
             raise TypeError(f"{name} has dtype {spec[1]}; it must have a float dtype")
-        if spec[2] != x[2]:
-            raise ValueError(f"{name} is on {spec[2]}; it must be on {role}'s device, {x[2]}")
+        check_device(name, spec, x[2], role)
     _check_norm(arguments.norm_eps, specs, sizes)
     _check_counting(specs, sizes)
     return Staging(
@@ -84,9 +96,7 @@ def _check_norm(eps: float | None, specs: Mapping[str, Spec], sizes: Sizes) -> N
 
 
 def _rotary_dim(specs: Mapping[str, Spec], sizes: Sizes) -> int:
-    for name, other in ("cos", "sin"), ("sin", "cos"):
-        if other in specs and name not in specs:
-            raise ValueError(f"{name} is None; it must be given together with {other}")
+    check_together(specs, "cos", "sin")
     if "cos" not in specs:
         return 0
     shape = tuple(specs["cos"][0])

@@ -8,15 +8,18 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, cast
 
 from ..backends import Backend
+from ..meta.cache import CacheCall
 from ..meta.call import BACKENDS, Call
 from ..meta.device import Capabilities, is_capturing
+from ..meta.rotary import Rotary
 from ..meta.staging import Staging
 from .precision import fastest_precision
 from .probe import probe
 
 BACKEND_VARIABLE = "TORCH_ATTN_OPS_BACKEND"
+_UNALIGNED = "it would have to copy the caches, whose rows are not all contiguous and 16-byte aligned"
 
-Job = TypeVar("Job", Call, Staging)
+Job = TypeVar("Job", Call, CacheCall, Staging, Rotary)
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ def backend_named(name: str) -> Backend:
     return cast(Backend, importlib.import_module(f"..backends.{name}", __package__))
 
 
-def choose(call: Call | Staging) -> Choice[Any]:
+def choose(call: Call | Staging | Rotary) -> Choice[Any]:
     """The back end and precision that the call gets here and now. Raises ValueError if a named back end refuses."""
     wanted = (os.environ.get(BACKEND_VARIABLE) or "auto") if call.backend == "auto" else call.backend
     device = probe(call.device)
@@ -55,14 +58,15 @@ def choose(call: Call | Staging) -> Choice[Any]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _choose(call: Call | Staging, wanted: str, device: Capabilities, unsafe_capture: bool) -> Choice[Any]:
+def _choose(call: Call | Staging | Rotary, wanted: str, device: Capabilities, unsafe_capture: bool) -> Choice[Any]:
     if wanted != "auto" and wanted not in BACKENDS:
         raise ValueError(f"{BACKEND_VARIABLE} is {wanted!r}; it must be one of {('auto', *BACKENDS)}")
     refusals: dict[str, list[str]] = {}
     warning = None
     for name in BACKENDS if wanted == "auto" else (wanted,):
-        backend = backend_named(name)
-        reasons = backend.refusals(call, device) if isinstance(call, Call) else backend.staging_refusals(call, device)
+        reasons = _refusals(backend_named(name), call, device)
+        if not reasons and name == "cuda" and wanted == "auto" and isinstance(call, CacheCall):
+            reasons = [] if call.aligned_caches else [_UNALIGNED]
         if not reasons and name == "cuda" and unsafe_capture:
             reasons = [f"the stream is capturing a CUDA graph, and {device.capture_fault}"]
             warning = f"torch_attn_ops is not using its CUDA kernels: {reasons[0]}"
@@ -73,7 +77,7 @@ def _choose(call: Call | Staging, wanted: str, device: Capabilities, unsafe_capt
             continue
         if name == "torch" and wanted == "auto" and call.device.type != "cpu":
             warning = f"torch_attn_ops is using its slow, plain PyTorch back end on {call.device}{_listed(refusals)}"
-        if isinstance(call, Staging):
+        if not isinstance(call, Call):
             return Choice(dataclasses.replace(call, backend=name), device, refusals, warning)
         precision = fastest_precision(call, name, device) if call.precision == "auto" else call.precision
         return Choice(dataclasses.replace(call, backend=name, precision=precision), device, refusals, warning)
@@ -81,6 +85,14 @@ def _choose(call: Call | Staging, wanted: str, device: Capabilities, unsafe_capt
         raise ValueError(f"no back end can serve this call{_listed(refusals)}")
     named_by = "backend" if call.backend == wanted else BACKEND_VARIABLE
     raise ValueError(f"{named_by}={wanted!r} cannot serve this call{_listed(refusals)}")
+
+
+def _refusals(backend: Backend, call: Call | Staging | Rotary, device: Capabilities) -> list[str]:
+    if isinstance(call, CacheCall):
+        return backend.cache_refusals(call, device)
+    if isinstance(call, Rotary):
+        return backend.rotary_refusals(call, device)
+    return backend.refusals(call, device) if isinstance(call, Call) else backend.staging_refusals(call, device)
 
 
 def _listed(refusals: dict[str, list[str]]) -> str:

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..backends import torch as plain
 from ..meta.call import Call, Tensors
 from ..meta.outputs import Gradients
+from ..meta.rotary import Rotary
 from ..meta.staging import Form, Staging
 from ..meta.staging_arguments import StagingArguments
 from . import operands
@@ -20,9 +21,7 @@ _warned: set[tuple[torch.device, str]] = set()
 
 def forward(call: Call, tensors: Tensors, out: Tensor, lse: Tensor | None) -> None:
     """Write attention into `out`, which has any strides and may be q itself, and into the contiguous `lse`."""
-    choice = choose(call)
-    if choice.warning is not None:
-        _warn_once(choice, choice.warning)
+    choice = choose_aloud(call)
     call, device = choice.call, choice.device
     if tensors.staged is not None:
         tensors = operands.with_whole_batch(call, tensors, tensors.staged)
@@ -38,9 +37,7 @@ def forward(call: Call, tensors: Tensors, out: Tensor, lse: Tensor | None) -> No
 
 def stage(staging: Staging, x: Tensor, arguments: StagingArguments, form: Form) -> None:
     """Write x's quantized form."""
-    choice = choose(staging)
-    if choice.warning is not None:
-        _warn_once(choice, choice.warning)
+    choice = choose_aloud(staging)
     sources = operands.sources(staging, x, arguments)
     if choice.backend == "torch" or x.numel() == 0:
         plain.stage(choice.call, choice.device, sources, form)
@@ -62,8 +59,10 @@ def backward(
     plain.backward(call, probe(call.device), tensors, out, lse, grad_out, grad_lse, gradients)
 
 
-def _warn_once(choice: Choice[Any], message: str) -> None:
-    key = choice.call.device, choice.backend
-    if key not in _warned:
+def choose_aloud(call: Call | Staging | Rotary) -> Choice[Any]:
+    """`choose`, with the choice's warning given once for each device and back end."""
+    choice = choose(call)
+    if choice.warning is not None and (key := (call.device, choice.backend)) not in _warned:
         _warned.add(key)
-        warnings.warn(message, stacklevel=2)
+        warnings.warn(choice.warning, stacklevel=2)
+    return choice

@@ -2,8 +2,10 @@
 
 from . import probabilities as probabilities  # registers a private op, which stored programs may hold
 from .attention import flash, flash_with_lse, fp8, fp8_with_lse, sage, sage_out, sage_with_lse
+from .cache import kvcache, kvcache_with_lse
 from .explanation import explain
 from .merging import merge
+from .rotary import rotary
 from .staging import quantize_k, quantize_q, quantize_v, sage_staged, sage_staged_out
 
 __all__ = [
@@ -12,10 +14,13 @@ __all__ = [
     "flash_with_lse",
     "fp8",
     "fp8_with_lse",
+    "kvcache",
+    "kvcache_with_lse",
     "merge",
     "quantize_k",
     "quantize_q",
     "quantize_v",
+    "rotary",
     "sage",
     "sage_out",
     "sage_staged",

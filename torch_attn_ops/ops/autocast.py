@@ -1,6 +1,9 @@
-"""Autocast: q, k and v are cast as SDPA casts them, and nothing else is. Of a form, that casts the tag."""
+"""Autocast: q, k and v are cast as SDPA casts them, and nothing else is. Of a form, that casts the tag.
 
-from collections.abc import Mapping, Sequence
+A KV cache is never cast, since the copy would get the new tokens. What goes with it takes its dtype instead.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +14,9 @@ from ..meta.overlap import check_overlap, named_tensors
 from .autograd import refuse_gradient
 from .library import implement
 from .private import traced_footprint, without_key
+
+# Given an op's positional arguments and its options, by name: all of the former, and any of the latter that change.
+Cast = Callable[[Mapping[str, Any], Mapping[str, Any]], dict[str, Any]]
 
 _DEVICE_TYPES = ("cpu", "cuda", "mps", "xpu")
 _CASTABLE = (torch.float16, torch.bfloat16, torch.float32)
@@ -37,30 +43,39 @@ def autocast(inputs: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str,
     return cast | {"out": out.new_empty(out.shape, dtype=new_q.dtype) if is_stale else out}
 
 
-def _cast(x: Any) -> Any:
+def autocast_to_cache(inputs: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    check_given(**inputs)
+    given, dtype = {**inputs, **options}, inputs["k_cache"].dtype
+    if dtype == torch.float64:
+        return dict(inputs)
+    names = [name for name in ("q", "k", "v", "qv") if given.get(name) is not None]
+    return {**inputs, **{name: _cast(given[name], dtype if dtype in _CASTABLE else None) for name in names}}
+
+
+def _cast(x: Any, dtype: torch.dtype | None = None) -> Any:
     if not isinstance(x, Tensor):
         return [*x[:-1], *map(_cast, x[-1:])]
     kind = x.device.type
     if kind not in _DEVICE_TYPES or not torch.is_autocast_enabled(kind):
         return x
-    dtype = torch.get_autocast_dtype(kind)
+    dtype = dtype or torch.get_autocast_dtype(kind)
     return x.to(dtype) if x.dtype != dtype and x.dtype in _CASTABLE else x
 
 
-def register_autocast(name: str, op: Any, inputs: Sequence[str]) -> None:
+def register_autocast(name: str, op: Any, inputs: Sequence[str], rule: Cast) -> None:
     # torch.library.register_autocast takes no keyword arguments, casts masks too, and fixes one dtype.
     for kind in _DEVICE_TYPES:
-        _register(name, op, inputs, f"Autocast{kind.upper()}")
+        _register(name, op, inputs, rule, f"Autocast{kind.upper()}")
 
 
-def _register(name: str, op: Any, inputs: Sequence[str], key: str) -> None:
+def _register(name: str, op: Any, inputs: Sequence[str], rule: Cast, key: str) -> None:
     disabled = without_key(key)
 
     def kernel(*args: Any, **options: Any) -> Any:
         given = dict(zip(inputs, args, strict=True))
-        cast = autocast(given, options)
+        cast = rule(given, options)
         with disabled():
-            result = op(*cast.values(), **options)
+            result = op(**options | cast)
             if cast.get("out") is given.get("out"):
                 return result
             out = given["out"].copy_(cast["out"])

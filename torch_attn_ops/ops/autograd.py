@@ -61,7 +61,7 @@ class _Inference(torch.autograd.Function):
         return None, None, None, *[None if grad is None else inner.no_backward(grad, *x) for x in ctx.gradients]
 
 
-def _without_gradient(op: Any, args: Sequence[Any], reason: str) -> Any:
+def without_gradient(op: Any, args: Sequence[Any], reason: str) -> Any:
     return _Inference.apply(op, args, reason, *[x for x in _tensors_in(args) if x.requires_grad])
 
 
@@ -76,14 +76,14 @@ def _refuse_dual_tensors(*args: Any) -> None:
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, with_lse: bool, *values: Any) -> Any:
-    if not _needs_graph((q, k, v, *values)):
+    if not needs_graph((q, k, v, *values)):
         with below_autograd():
             return inner.forward(q, k, v, with_lse, *values)
     arguments = Arguments(*values)
     refuse_slopes_gradient(arguments.alibi_slopes)
     if q.dtype == torch.float8_e4m3fn:
         reason = "fp8 has no gradient for float8_e4m3fn inputs; give it the float tensors, which it quantizes itself"
-        return _without_gradient(inner.forward, (q, k, v, with_lse, *values), reason)
+        return without_gradient(inner.forward, (q, k, v, with_lse, *values), reason)
     # The backward gets lse even from a program that was traced without gradients, and so never asked for it.
     out, lse = _Attention.apply(q, k, v, *arguments)
     return out, lse if with_lse else q.new_empty(0)
@@ -107,27 +107,27 @@ def _forward_out(*args: Any) -> None:
         inner.forward_out(*args)
 
 
-def _needs_graph(args: Sequence[Any]) -> bool:
+def needs_graph(args: Sequence[Any]) -> bool:
     _refuse_dual_tensors(*args)
     return torch.is_grad_enabled() and any(x.requires_grad for x in _tensors_in(args))
 
 
 def _quantize(*args: Any) -> Any:
-    if _needs_graph(args):
-        return list(_without_gradient(inner.quantize, args, f"quantize_{args[1]} {_FOR_INFERENCE}"))
+    if needs_graph(args):
+        return list(without_gradient(inner.quantize, args, f"quantize_{args[1]} {_FOR_INFERENCE}"))
     with below_autograd():
         return inner.quantize(*args)
 
 
 def _staged(*args: Any) -> Any:
-    if _needs_graph(args):
-        return _without_gradient(inner.staged, args, f"sage_staged {_FOR_INFERENCE}")
+    if needs_graph(args):
+        return without_gradient(inner.staged, args, f"sage_staged {_FOR_INFERENCE}")
     with below_autograd():
         return inner.staged(*args)
 
 
 def _staged_out(q: list[Tensor], k: list[Tensor], v: list[Tensor], out: Tensor, *values: Any) -> Any:
-    if not _needs_graph((q, k, v, out, *values)):
+    if not needs_graph((q, k, v, out, *values)):
         with below_autograd():
             return inner.staged_out(q, k, v, out, *values)
     # Through a temporary, so that autograd learns of the write, and refuses it where it would refuse any other.

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from ..dispatch import Choice, choose
-from .autocast import autocast
 from .private import check_types
 from .public import PUBLIC
 from .staging import listed
@@ -21,12 +20,12 @@ def explain(op: object, /, *args: Any, **kwargs: Any) -> Choice[Any]:
     `.refusals`, and prints well. Arguments that the op would reject raise the same error.
     """
     if op not in PUBLIC:
-        names = ", ".join(sorted({function.__name__ for function, _ in PUBLIC.values()}))
+        names = ", ".join(sorted({public.function.__name__ for public in PUBLIC.values()}))
         raise TypeError(f"op is {op!r}; it must be one of {names}, as a function or from torch.ops.attn")
-    function, rehearse = PUBLIC[op]
+    function, rehearse, cast = PUBLIC[op]
     signature = inspect.signature(function)
     options = signature.bind(*args, **kwargs).arguments
-    inputs: dict[str, Any] = {name: options.pop(name) for name in ("q", "k", "v", "out") if name in options}
+    inputs = {name: options.pop(name) for name, p in signature.parameters.items() if p.kind != p.KEYWORD_ONLY}
     for name, value in inputs.items():
         if signature.parameters[name].annotation is not Tensor:
             inputs[name] = listed(value) if op is function else value
@@ -35,6 +34,8 @@ def explain(op: object, /, *args: Any, **kwargs: Any) -> Choice[Any]:
     check_types(getattr(torch.ops.attn, function.__name__).default, *inputs.values(), **options)
     if options.get("window_size") is not None:  # the dispatcher takes any sequence of integers, and tensors too
         options["window_size"] = [operator.index(side) for side in options["window_size"]]
+    for name, value in cast(inputs, options).items() if cast else ():
+        (inputs if name in inputs else options)[name] = value
     # The description is not a shared one: the dispatcher has not converted the other values, and a real call must not
     # inherit 1 for 1.0.
-    return choose(rehearse(autocast(inputs, options), options))
+    return choose(rehearse(inputs, options))

@@ -21,7 +21,7 @@ from . import private
 from .library import LIBRARY, define, implement, schema_of
 
 
-def _opaque(name: str, schema: str, real: Callable[..., Any], traced: Callable[..., Any]) -> Any:
+def opaque(name: str, schema: str, real: Callable[..., Any], traced: Callable[..., Any]) -> Any:
     op = define(name, schema)
     implement(name, "CompositeExplicitAutograd", real)
     torch.library.register_fake(op, traced, lib=LIBRARY)
@@ -32,7 +32,7 @@ def _define(
     name: str, own: str, returns: str, real: Callable[..., Any], traced: Callable[..., Any], inputs: str = "Tensor"
 ) -> Any:
     leading = ", ".join(filter(None, [f"{inputs} q, {inputs} k, {inputs} v", own]))
-    return _opaque(name, f"({leading}, {schema_of(Arguments._fields)}) -> ({returns})", real, traced)
+    return opaque(name, f"({leading}, {schema_of(Arguments._fields)}) -> ({returns})", real, traced)
 
 
 def attend(call: Call, tensors: Tensors, with_lse: bool) -> tuple[Tensor, Tensor | None]:
@@ -141,14 +141,14 @@ backward = _define(
     _backward,
     fake.backward,
 )
-quantize = _opaque(
+quantize = opaque(
     "_quantize", f"(Tensor x, str role, {schema_of(StagingArguments._fields)}) -> Tensor[]", run_quantize, fake.quantize
 )
 # These two ignore `precision`, which follows from whether v is a form.
 staged = _define("_staged", "", "Tensor out, Tensor lse", run_staged, fake.staged, "Tensor[]")
 staged_out = _define("_staged_out", "Tensor(a!) out", "Tensor lse", run_staged_out, _traced_staged_out, "Tensor[]")
 # The gradient of a call that has none. It raises when it runs, and not when a compiler traces the backward ahead.
-no_backward = _opaque(
+no_backward = opaque(
     "_no_backward",
     "(Tensor grad, SymInt[] size, ScalarType dtype, str reason) -> Tensor",
     _no_backward,

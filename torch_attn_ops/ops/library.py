@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from ..meta.arguments import Arguments
+from ..meta.cache_arguments import CacheArguments
+from ..meta.rotary_arguments import RotaryArguments
 from ..meta.staging_arguments import StagingArguments
 from .private import hide_from_dynamo
 
@@ -19,17 +21,23 @@ LIBRARY = torch.library.Library("attn", "FRAGMENT")
 _SCHEMA_TYPES: dict[object, str] = {
     Tensor | None: "Tensor?",
     bool: "bool",
+    int: "int",
     float: "float",
     float | None: "float?",
     str: "str",
     Sequence[int] | None: "SymInt[]?",
 }
+# A name has the same type and default wherever it occurs.
+_KNOWN = {
+    name: parameter
+    for arguments in (Arguments, StagingArguments, CacheArguments, RotaryArguments)
+    for name, parameter in inspect.signature(arguments).parameters.items()
+}
 
 
 def parameters(names: Iterable[str]) -> list[inspect.Parameter]:
-    """The named `Arguments` or `StagingArguments`, with their types and defaults, as keyword-only parameters."""
-    known = {**inspect.signature(StagingArguments).parameters, **inspect.signature(Arguments).parameters}
-    return [known[name].replace(kind=inspect.Parameter.KEYWORD_ONLY) for name in names]
+    """The named arguments of the inner ops, with their types and defaults, as keyword-only parameters."""
+    return [_KNOWN[name].replace(kind=inspect.Parameter.KEYWORD_ONLY) for name in names]
 
 
 def schema_of(names: Iterable[str]) -> str:

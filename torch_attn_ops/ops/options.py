@@ -1,4 +1,4 @@
-"""The public ops' keywords, in the order of their schemas. `Arguments` and `StagingArguments` have the defaults."""
+"""The public ops' keywords, in the order of their schemas. The inner ops' arguments have the defaults."""
 
 from collections.abc import Sequence
 
@@ -69,4 +69,39 @@ class ValueOptions(TypedDict, total=False):
     tensor_layout: str
     attn_mask: Tensor | None
     seqused_k: Tensor | None
+    backend: str
+
+
+class CacheOptions(TypedDict, total=False):
+    k: Tensor | None
+    v: Tensor | None
+    page_table: Tensor | None
+    cache_batch_idx: Tensor | None
+    cache_leftpad: Tensor | None
+    cu_seqlens_q: Tensor | None
+    cu_seqlens_k_new: Tensor | None
+    rotary_cos: Tensor | None
+    rotary_sin: Tensor | None
+    rotary_seqlens: Tensor | None
+    rotary_interleaved: bool
+    qv: Tensor | None
+    q_descale: Tensor | None
+    k_descale: Tensor | None
+    v_descale: Tensor | None
+    is_causal: bool
+    scale: float | None
+    tensor_layout: str
+    window_size: Sequence[int] | None
+    softcap: float
+    alibi_slopes: Tensor | None
+    sinks: Tensor | None
+    num_splits: int
+    backend: str
+
+
+class RotaryOptions(TypedDict, total=False):
+    offsets: Tensor | None
+    cu_seqlens: Tensor | None
+    interleaved: bool
+    tensor_layout: str
     backend: str

@@ -7,16 +7,18 @@ from typing import Any, NamedTuple, get_args
 from torch import Tensor
 
 from ..meta.call import Call
+from ..meta.rotary import Rotary
 from ..meta.staging import Staging
-from .autocast import register_autocast
+from .autocast import Cast, autocast, register_autocast
 from .library import define, implement, parameters, schema_of
 
-Rehearsal = Callable[[dict[str, Any], dict[str, Any]], Call | Staging]
+Rehearsal = Callable[[dict[str, Any], dict[str, Any]], Call | Staging | Rotary]
 
 
 class Public(NamedTuple):
     function: Callable[..., Any]
     rehearse: Rehearsal  # given the inputs and the options by name, makes the op's checks and describes the call
+    cast: Cast | None  # what autocast does to the arguments
 
 
 PUBLIC: dict[object, Public] = {}  # by function, and by op
@@ -26,9 +28,16 @@ _INPUT_TYPES: dict[object, str] = {
     Sequence[Tensor]: "Tensor[]",
     Tensor | Sequence[Tensor]: "Tensor[]",
 }
+_WRITTEN = {"out": "(a!)", "k_cache": "(a!)", "v_cache": "(b!)"}
 
 
-def publish(function: Callable[..., Any], returns: str, composite: Callable[..., Any], rehearse: Rehearsal) -> None:
+def publish(
+    function: Callable[..., Any],
+    returns: str,
+    composite: Callable[..., Any],
+    rehearse: Rehearsal,
+    cast: Cast | None = autocast,
+) -> None:
     """Register the op that the function calls, and spell out the function's options for help() and inspect.
 
     The function ends in `**options: Unpack[...]`. The composite gets the dispatch keys before the op's arguments.
@@ -36,9 +45,10 @@ def publish(function: Callable[..., Any], returns: str, composite: Callable[...,
     name, signature = function.__name__, inspect.signature(function)
     *inputs, options = signature.parameters.values()
     names = list(get_args(options.annotation)[0].__annotations__)
-    typed = ", ".join(f"{_INPUT_TYPES[p.annotation]}{'(a!)' if p.name == 'out' else ''} {p.name}" for p in inputs)
+    typed = ", ".join(f"{_INPUT_TYPES[p.annotation]}{_WRITTEN.get(p.name, '')} {p.name}" for p in inputs)
     op = define(name, f"({typed}, *, {schema_of(names)}) -> {returns}")
     implement(name, "CompositeImplicitAutograd", composite, with_keyset=True)
-    register_autocast(name, op, [p.name for p in inputs])
+    if cast is not None:
+        register_autocast(name, op, [p.name for p in inputs], cast)
     vars(function)["__signature__"] = signature.replace(parameters=inputs + parameters(names))
-    PUBLIC.update(dict.fromkeys((function, op, op.overloadpacket), Public(function, rehearse)))
+    PUBLIC.update(dict.fromkeys((function, op, op.overloadpacket), Public(function, rehearse, cast)))

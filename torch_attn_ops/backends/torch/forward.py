@@ -1,5 +1,7 @@
 """The forward pass. A quantized precision rounds its operands, and then takes the exact path."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -8,12 +10,19 @@ from ...meta.device import Capabilities
 from ...meta.outputs import accumulator
 from . import quantize
 from .arithmetic import grouped_matmul, without_autocast
-from .operands import operands
+from .operands import Operands, operands
 from .parts import Part, destination, parts
 from .scores import bias_and_hide, cap, dropout_factors, sink_logits, softmax, tiles
 
 
 def forward(call: Call, device: Capabilities, tensors: Tensors, out: Tensor, lse: Tensor | None) -> None:
+    attend(call, tensors, ((part, operands(call, tensors, part)) for part in parts(call, tensors)), out, lse)
+
+
+def attend(
+    call: Call, tensors: Tensors, work: Iterable[tuple[Part, Operands]], out: Tensor, lse: Tensor | None
+) -> None:
+    """Write the attention of each part. `work` is lazy, so that only one part's operands are in memory at a time."""
     dtype = accumulator(call.dtype)
     out = call.heads_first(out)
     lse = out.new_empty(out.shape[:3], dtype=dtype) if lse is None else lse
@@ -23,15 +32,16 @@ def forward(call: Call, device: Capabilities, tensors: Tensors, out: Tensor, lse
         destination(call, out) as outs,
         destination(call, lse.view(*out.shape[:3], 1), -torch.inf if sinks is None else sinks) as lses,
     ):
-        for part in parts(call, tensors):
-            part_out, part_lse = _attend(call, tensors, part)
+        for part, inputs in work:
+            part_out, part_lse = _attend(call, tensors, part, inputs)
+            del inputs
             part.queries.write(outs, part_out)
             part.queries.write(lses, part_lse)
 
 
-def _attend(call: Call, tensors: Tensors, part: Part) -> tuple[Tensor, Tensor]:
+def _attend(call: Call, tensors: Tensors, part: Part, inputs: Operands) -> tuple[Tensor, Tensor]:
     dtype = accumulator(call.dtype)
-    q, k, v, offset, weight_dtype = operands(call, tensors, part)
+    q, k, v, offset, weight_dtype = inputs
     accuracy = call.dtype if call.precision == "exact" else torch.float32
     sinks = sink_logits(tensors, part.queries.heads, dtype)
     needs_true_scores = call.softcap or sinks is not None  # otherwise a row's offset moves only its lse

@@ -30,7 +30,7 @@ def operands(call: Call, tensors: Tensors, part: Part) -> Operands:
         k, v = (part.keys.read(call.heads_first(x), dtype) for x in (tensors.k, tensors.v))
         if call.precision == "exact":
             return Operands(q, k, v)
-        k, v = _descaled(k, part, tensors.q_descale, tensors.k_descale), _descaled(v, part, tensors.v_descale)
+        k, v = descaled(k, part, tensors.q_descale, tensors.k_descale), descaled(v, part, tensors.v_descale)
         return Operands(q, k, v, weight_dtype=torch.float8_e4m3fn)
     codes = torch.float8_e4m3fn if call.precision == "fp8" else torch.int8
     counted = None if call.staged else _counted_keys(tensors, part)
@@ -41,7 +41,7 @@ def operands(call: Call, tensors: Tensors, part: Part) -> Operands:
     return Operands(q, k, v, offset, weight_dtype)
 
 
-def _descaled(x: Tensor, part: Part, *descales: Tensor | None) -> Tensor:
+def descaled(x: Tensor, part: Part, *descales: Tensor | None) -> Tensor:
     for descale in descales:
         if descale is not None:
             x = x * descale[part.sequences, part.keys.heads, None, None]

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from ...meta.call import Call, Tensors
 from ...meta.device import is_capturing
 from ...meta.quantized import stored_width
+from ...meta.sequences import clamped_bounds
 
 _TILE_ROWS = 512  # at most, so that causal and windowed calls skip most of the keys that they hide
 
@@ -25,7 +26,7 @@ def tile_elements(device: torch.device) -> int:
 class Tokens:
     """Where a part's queries, or its keys, lie in tensors of shape (batch, heads, tokens, x)."""
 
-    batch: slice
+    batch: slice | Tensor  # a tensor of the sequences' numbers where they are not neighbours
     heads: slice
     padded: int
     lengths: Tensor | int  # (n, 1, 1, 1), or `padded` where every sequence has that many
@@ -46,7 +47,7 @@ class Tokens:
     def write(self, tensor: Tensor, values: Tensor) -> None:
         """Store into a tensor that came from `destination`."""
         if self.packed is None:
-            tensor[self.batch, self.heads] = values
+            tensor[self.batch, self.heads] = values.to(tensor.dtype)
         else:
             tensor[0, self.heads].index_copy_(1, self.packed, values.transpose(0, 1).flatten(1, 2).to(tensor.dtype))
 
@@ -60,16 +61,17 @@ class Part:
     tile_rows: int
 
 
-class _Bucket(NamedTuple):
+class Bucket(NamedTuple):
     """Sequences that are padded to the same lengths."""
 
     sequences: Tensor
     q_len: int
     k_len: int
     diagonals: tuple[int, int]
+    is_whole_batch: bool = False
 
 
-class _Spans(NamedTuple):
+class Spans(NamedTuple):
     starts: Tensor | None  # None in a dense call
     lengths: Tensor | None  # None where all sequences are whole
     total: int
@@ -98,10 +100,15 @@ def _is_empty(call: Call) -> bool:
 def parts(call: Call, tensors: Tensors) -> Iterator[Part]:
     if _is_empty(call):
         return
-    queries = _spans(call.q_len, tensors.cu_seqlens_q, tensors.seqused_q)
-    keys = _spans(call.k_len, tensors.cu_seqlens_k, tensors.seqused_k)
+    queries = spans_of(call.q_len, tensors.cu_seqlens_q, tensors.seqused_q)
+    keys = spans_of(call.k_len, tensors.cu_seqlens_k, tensors.seqused_k)
+    yield from cut(call, _buckets(call, queries, keys), queries, keys)
+
+
+def cut(call: Call, buckets: Iterable[Bucket], queries: Spans, keys: Spans) -> Iterator[Part]:
+    """The buckets, in parts whose scores and operands fit the device's budget."""
     group, budget = call.heads // call.kv_heads, tile_elements(call.device)
-    for bucket in _buckets(call, queries, keys):
+    for bucket in buckets:
         rows = max(1, min(bucket.q_len, _TILE_ROWS, budget // (group * bucket.k_len)))
         inputs = (group * bucket.q_len + bucket.k_len) * stored_width(max(call.head_dim, call.value_dim))
         pairs = max(1, budget // max(group * rows * bucket.k_len, inputs))  # of a sequence and a KV head
@@ -109,10 +116,11 @@ def parts(call: Call, tensors: Tensors) -> Iterator[Part]:
             slices(len(bucket.sequences), max(1, pairs // call.kv_heads)), slices(call.kv_heads, pairs)
         ):
             sequences, q_heads = bucket.sequences[batch], slice(heads.start * group, heads.stop * group)
+            rows_of = batch if bucket.is_whole_batch else sequences
             yield Part(
                 sequences,
-                _tokens(queries, sequences, batch, q_heads, bucket.q_len),
-                _tokens(keys, sequences, batch, heads, bucket.k_len),
+                _tokens(queries, sequences, rows_of, q_heads, bucket.q_len),
+                _tokens(keys, sequences, rows_of, heads, bucket.k_len),
                 bucket.diagonals,
                 rows,
             )
@@ -122,16 +130,16 @@ def slices(length: int, step: int) -> list[slice]:
     return [slice(start, min(start + step, length)) for start in range(0, length, step)]
 
 
-def _spans(total: int, bounds: Tensor | None, used: Tensor | None) -> _Spans:
+def spans_of(total: int, bounds: Tensor | None, used: Tensor | None) -> Spans:
     """Clamped, so that lengths which nobody checked stay inside their tensors."""
     used = None if used is None else used.long().clamp(0, total)
     if bounds is None:
-        return _Spans(None, used, total)
-    bounds = bounds.long().clamp(0, total).cummax(0).values
-    return _Spans(bounds[:-1], bounds.diff() if used is None else bounds.diff().minimum(used), total)
+        return Spans(None, used, total)
+    bounds = clamped_bounds(bounds, total)
+    return Spans(bounds[:-1], bounds.diff() if used is None else bounds.diff().minimum(used), total)
 
 
-def _tokens(spans: _Spans, sequences: Tensor, batch: slice, heads: slice, padded: int) -> Tokens:
+def _tokens(spans: Spans, sequences: Tensor, batch: slice | Tensor, heads: slice, padded: int) -> Tokens:
     if spans.lengths is None:
         return Tokens(batch, heads, padded, padded, None, None)
     lengths, position = spans.lengths[sequences, None], torch.arange(padded, device=sequences.device)
@@ -141,17 +149,18 @@ def _tokens(spans: _Spans, sequences: Tensor, batch: slice, heads: slice, padded
     return Tokens(batch, heads, padded, lengths[..., None, None], unused[:, None, :, None], packed)
 
 
-def _buckets(call: Call, queries: _Spans, keys: _Spans) -> Iterator[_Bucket]:
+def _buckets(call: Call, queries: Spans, keys: Spans) -> Iterator[Bucket]:
     if call.layout != "packed":
         fewest_queries, fewest_keys = (spans.total if spans.lengths is None else 0 for spans in (queries, keys))
         diagonals = fewest_keys - call.q_len, call.k_len - fewest_queries
-        return iter([_Bucket(torch.arange(call.batch, device=call.device), call.q_len, call.k_len, diagonals)])
+        sequences = torch.arange(call.batch, device=call.device)
+        return iter([Bucket(sequences, call.q_len, call.k_len, diagonals, is_whole_batch=True)])
     assert queries.lengths is not None
     assert keys.lengths is not None
-    return (_by_rank if is_capturing(call.device) else _by_length)(call, queries.lengths, keys.lengths)
+    return (_by_rank if is_capturing(call.device) else by_length)(call, queries.lengths, keys.lengths)
 
 
-def _by_length(call: Call, q_lengths: Tensor, k_lengths: Tensor) -> Iterator[_Bucket]:
+def by_length(call: Call, q_lengths: Tensor, k_lengths: Tensor) -> Iterator[Bucket]:
     """Read the lengths back, and put together those that are within a factor of two."""
     lengths = torch.stack([q_lengths, k_lengths]).cpu()
     octaves = torch.frexp(lengths.double()).exponent
@@ -160,14 +169,14 @@ def _by_length(call: Call, q_lengths: Tensor, k_lengths: Tensor) -> Iterator[_Bu
         sequences = (labels == label).nonzero()[:, 0]
         q_len, k_len = lengths[:, sequences]
         diagonals = int((k_len - q_len).min()), int((k_len - q_len).max())
-        yield _Bucket(sequences.to(call.device), int(q_len.max()), int(k_len.max()), diagonals)
+        yield Bucket(sequences.to(call.device), int(q_len.max()), int(k_len.max()), diagonals)
 
 
-def _by_rank(call: Call, q_lengths: Tensor, k_lengths: Tensor) -> Iterator[_Bucket]:
+def _by_rank(call: Call, q_lengths: Tensor, k_lengths: Tensor) -> Iterator[Bucket]:
     """With no read-back: the sequence that has the r-th most tokens cannot have more than 1/r of them all."""
     order = (q_lengths + k_lengths).argsort(descending=True, stable=True)
     total = call.q_len + call.k_len
     for power in range(min(call.batch, total).bit_length()):
         rank = 2**power
         q_len, k_len = min(call.q_len, total // rank), min(call.k_len, total // rank)
-        yield _Bucket(order[rank - 1 : 2 * rank - 1], q_len, k_len, (-q_len, k_len))
+        yield Bucket(order[rank - 1 : 2 * rank - 1], q_len, k_len, (-q_len, k_len))

@@ -2,14 +2,12 @@
 
 import itertools
 
-import torch
-from torch import Tensor
-
 from ...meta.device import Capabilities
 from ...meta.quantized import KEY_BLOCK, stored_width
 from ...meta.staging import Form, Sources, Staging
 from . import quantize
 from .parts import slices, tile_elements
+from .rotary import turned
 
 
 def stage(staging: Staging, device: Capabilities, sources: Sources, form: Form) -> None:
@@ -28,7 +26,7 @@ def _quantized(staging: Staging, sources: Sources, batch: slice, heads: slice) -
     if sources.norm_weight is not None:
         x = x * sources.norm_weight[heads, None]
     if sources.cos is not None and sources.sin is not None:
-        x = _turned(x, sources.cos[batch, None], sources.sin[batch, None], staging.interleaved)
+        x = turned(x, sources.cos[batch, None], sources.sin[batch, None], staging.interleaved)
     x = x.to(staging.dtype)
     counted = None if sources.shares is None else sources.shares[batch, heads, :, None] > 0
     if staging.role == "q":
@@ -36,10 +34,3 @@ def _quantized(staging: Staging, sources: Sources, batch: slice, heads: slice) -
     if staging.role == "k":
         return quantize.quantize_keys(x, counted, mean=None if sources.mean is None else sources.mean[batch, heads])
     return quantize.quantize_values(x, counted)
-
-
-def _turned(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    pairs = cos.shape[-1]
-    shape, side = ((pairs, 2), -1) if interleaved else ((2, pairs), -2)
-    a, b = x[..., : 2 * pairs].unflatten(-1, shape).unbind(side)
-    return torch.cat([torch.stack([a * cos - b * sin, a * sin + b * cos], side).flatten(-2), x[..., 2 * pairs :]], -1)
