@@ -1,6 +1,7 @@
 """Compiles the kernels that a call would launch, for any card, with no GPU. Triton's interpreter must be off.
 
 python -m tests.triton_compiler '[[90, "int8", 128, "bfloat16", "window key_mask"]]'
+python -m tests.triton_compiler '[[90, 128, "bfloat16", "paged append", 1]]' cache
 """
 
 import contextlib
@@ -34,7 +35,7 @@ class AbsentCard:
 
 @functools.cache
 def capabilities(arch):
-    return Capabilities(torch.device("cpu"), "", arch)
+    return Capabilities(torch.device("cpu"), "", arch, multiprocessors=132)
 
 
 @contextlib.contextmanager
@@ -116,6 +117,38 @@ def stage(q, k, v, kind, used):
     return forms if v is None else [*forms, torch_attn_ops.quantize_v(v, backend="triton", seqused_k=used)]
 
 
+def compile_cache_call(arch, dims, dtype, features="", q_len=1, k_len=1024):
+    """As `compile_call`, of `kvcache`. `features` holds "packed", "e4m3" for the caches, and names of options."""
+    dim, value_dim = (dims, dims) if isinstance(dims, int) else dims
+    names, dtype = set(features.split()), getattr(torch, dtype)
+    sizes = dim, value_dim
+    q, qv, k, v = (torch.zeros(BATCH, q_len, heads, size, dtype=dtype) for heads in (HEADS, 2) for size in sizes)
+    stored = torch.float8_e4m3fn if "e4m3" in names else dtype
+    caches = [torch.empty(BATCH, k_len, 2, size, dtype=stored) for size in sizes]
+    zeros, edges = torch.zeros(BATCH, dtype=torch.int32), torch.arange(BATCH + 1, dtype=torch.int32)
+    if "packed" in names:
+        q, qv, k, v = (x.flatten(0, 1) for x in (q, qv, k, v))
+    if "strided" in names:
+        caches = [x.mT.contiguous().mT for x in caches]
+    angles = torch.ones(k_len, dim // 2, dtype=stored)
+    choices = {
+        "packed": {"cu_seqlens_q": edges} | ({"cu_seqlens_k_new": edges} if "append" in names else {}),
+        "paged": {"page_table": torch.zeros(BATCH, 3, dtype=torch.int32)},
+        "append": {"k": k, "v": v},
+        "rows": {"cache_batch_idx": zeros, "cache_leftpad": zeros},
+        "halves": {"rotary_cos": angles, "rotary_sin": angles, "rotary_interleaved": False},
+        "interleaved": {"rotary_cos": angles, "rotary_sin": angles},
+        "qv": {"qv": qv},
+        "e4m3": {f"{name}_descale": torch.ones(BATCH, 2) for name in "qkv"},
+        "strided": {},
+    }
+    options = {key: value for name in names & set(choices) for key, value in choices[name].items()}
+    options |= options_named(names - set(choices), q_len, k_len)
+    with compiling_for(arch) as kernels:
+        torch_attn_ops.kvcache(q, *caches, zeros, tensor_layout="NHD", backend="triton", **options)
+    return kernels
+
+
 def dump(kernel, flag):
     with tempfile.TemporaryDirectory() as folder:
         cubin = Path(folder, "kernel.cubin")
@@ -142,5 +175,18 @@ def report(*variant):
     }
 
 
+def cache_report(arch, dims, dtype, features, q_len):
+    kernels, longer = (compile_cache_call(arch, dims, dtype, features, q_len, k_len) for k_len in (1024, 4099))
+    (attend,) = (kernel for kernel in kernels if kernel.name == "attend")
+    return {
+        "shared": max(kernel.metadata.shared for kernel in kernels),
+        "serialized": is_serialized(attend),
+        "wide_copies": len(re.findall(r"cp\.async\.cg\.shared\.global .*, 0x10", attend.asm["ptx"])),
+        "variants": len({kernel.hash for kernel in kernels + longer}),
+        "launches": len(kernels),
+    }
+
+
 if __name__ == "__main__":
-    print(json.dumps([report(*variant) for variant in json.loads(sys.argv[1])]))
+    reporter = cache_report if sys.argv[2:] == ["cache"] else report
+    print(json.dumps([reporter(*variant) for variant in json.loads(sys.argv[1])]))

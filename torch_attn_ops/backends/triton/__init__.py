@@ -3,8 +3,10 @@
 import torch
 from torch import Tensor
 
+from ...meta.cache import CacheCall, CacheTensors
 from ...meta.call import Call, Tensors
 from ...meta.device import Capabilities
+from ...meta.rotary import Rotary, RotaryTensors
 from ...meta.staging import Form, Sources, Staging
 from ..limits import fp8_refusals, length_refusals
 from .availability import device_fault
@@ -31,6 +33,28 @@ def stage(staging: Staging, device: Capabilities, sources: Sources, form: Form) 
     from .quantize import write_form
 
     write_form(staging, device, sources, form)
+
+
+def cache_refusals(call: CacheCall, device: Capabilities) -> list[str]:
+    return length_refusals(call.q_len, call.k_len, call.new_len) + _shared_refusals(call.dtype, device)
+
+
+def use_cache(
+    call: CacheCall, device: Capabilities, tensors: CacheTensors, out: Tensor | None, lse: Tensor | None
+) -> None:
+    from .cache.steps import append_and_attend
+
+    append_and_attend(call, device, tensors, out, lse)
+
+
+def rotary_refusals(rotary: Rotary, device: Capabilities) -> list[str]:
+    return length_refusals(rotary.tokens) + _shared_refusals(rotary.dtype, device)
+
+
+def turn(rotary: Rotary, device: Capabilities, tensors: RotaryTensors, out: Tensor) -> None:
+    from .rotary import turn_tokens
+
+    turn_tokens(rotary, device, tensors, out)
 
 
 def _shared_refusals(dtype: torch.dtype, device: Capabilities) -> list[str]:

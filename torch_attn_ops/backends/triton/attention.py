@@ -11,7 +11,7 @@ from .masks import Mask, list_of, listed_before, listed_tile
 from .memory import Head, Stream, Strided, load_channels, load_tile, store_tile
 from .queries import Parts, quantize_rows
 from .sequences import Lengths, find_sequence, nearest, span_of
-from .softmax import exponents, log_sum
+from .softmax import exponents, log_sum, within_range
 from .step import SUM_COLUMNS, Inputs, Place, Queries, Sums, no_sums, step, with_sign
 from .terms import Terms, join_sink, slope_of
 
@@ -210,9 +210,7 @@ def _finish(
             result = tl.fma(
                 result, load_channels(scales.value_scale, place.channel_row, column, config.v)[None, :], center
             )
-        # Rounding can carry an average of finite values past the largest that the dtype holds.
-        rounded_over = (tl.abs(result) > config.OUT_MAX) & (tl.abs(sums.weighted[part]) < float("inf"))
-        result = tl.where(rounded_over, tl.where(result > 0, config.OUT_MAX, -config.OUT_MAX), result)
+        result = within_range(result, sums.weighted[part], config.OUT_MAX)
         if scales.v_descale is not None:
             result *= tl.load(scales.v_descale + place.channel_row)
         if inputs.terms.sinks is not None:

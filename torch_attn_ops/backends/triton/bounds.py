@@ -56,10 +56,10 @@ def _end_key(bounds: Bounds, row: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def key_tiles(
-    bounds: Bounds, first_row: tl.tensor, QUERIES: tl.constexpr, KEYS: tl.constexpr, LEFT: tl.constexpr
+    bounds: Bounds, first_row: tl.tensor, rows: tl.tensor, KEYS: tl.constexpr, LEFT: tl.constexpr
 ) -> KeyTiles:
     """LEFT says whether the window has a left side."""
-    last_row = tl.minimum(first_row + QUERIES, bounds.q_len) - 1
+    last_row = tl.minimum(first_row + rows, bounds.q_len) - 1
     end = tl.where(first_row < bounds.q_len, tl.cdiv(_end_key(bounds, last_row), KEYS), 0)
     end_whole = tl.minimum(_end_key(bounds, first_row) // KEYS, end)
     if LEFT:
@@ -72,10 +72,9 @@ def key_tiles(
 
 
 @triton.jit
-def hide(
-    scores: tl.tensor, bounds: Bounds, first_row: tl.tensor, first_key: tl.tensor, LEFT: tl.constexpr
-) -> tl.tensor:
-    rows, columns = first_row + tl.arange(0, scores.shape[0]), tl.arange(0, scores.shape[1])[None, :]
+def hide(scores: tl.tensor, bounds: Bounds, rows: tl.tensor, first_key: tl.tensor, LEFT: tl.constexpr) -> tl.tensor:
+    """`rows` holds the query of each row of the scores."""
+    columns = tl.arange(0, scores.shape[1])[None, :]
     seen = columns < (_end_key(bounds, rows) - first_key)[:, None]
     if LEFT:
         seen &= columns >= (_first_key(bounds, rows) - first_key)[:, None]

@@ -80,3 +80,10 @@ def configure(call: Call, tiles: Tiles, key_mask: bool, additive: bool, alibi: b
         v=channels(call.value_dim, value_width if slices == 1 else stored_width(value_width // slices)),
         products=products_of(FP8_MAX if call.precision == "fp8" else INT8_MAX, qk_width),
     )
+
+
+def weight_shift(call: Call, keys: int) -> float:
+    """The log2 of a row's largest weight, if it has up to so many keys."""
+    if call.fp8_values or call.dtype == torch.float16:
+        return 8.0  # keeps small weights from underflowing
+    return -1.0 - keys.bit_length()  # the weights sum to under 1, so the largest bf16 values cannot overflow

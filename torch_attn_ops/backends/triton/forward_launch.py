@@ -11,7 +11,7 @@ from ...meta.device import Capabilities
 from ...meta.quantized import stored_width
 from .attention import attention_forward
 from .bounds import window
-from .config import Config, Scales, configure
+from .config import Config, Scales, configure, weight_shift
 from .dropout import dropout_of
 from .launch import launch
 from .masks import survey
@@ -39,7 +39,7 @@ def _plan(call: Call, device: Capabilities, key_mask: bool, additive: bool, alib
     batch, _, blocks = call.key_extent.blocks
     slots = call.q_len // tiles.queries + call.batch + 2 if packed else -(-call.q_len // tiles.queries)
     sizes = call.batch, call.heads, call.kv_heads, call.q_len, call.k_len, slots, blocks
-    numbers = *sizes, *window(call), float(call.softmax_scale), _weight_shift(call)
+    numbers = *sizes, *window(call), float(call.softmax_scale), weight_shift(call, call.k_len)
     return _Plan(tiles, config, batch * call.heads * slots * config.SLICES.value, numbers)
 
 
@@ -88,10 +88,3 @@ def attend(call: Call, device: Capabilities, tensors: Tensors, out: Tensor, lse:
         num_warps=tiles.warps,
         num_stages=tiles.stages,
     )
-
-
-def _weight_shift(call: Call) -> float:
-    """The log2 of a row's largest weight."""
-    if call.fp8_values or call.dtype == torch.float16:
-        return 8.0  # keeps small weights from underflowing
-    return -1.0 - call.k_len.bit_length()  # the weights sum to under 1, so the largest bf16 values cannot overflow

@@ -54,6 +54,18 @@ def find_sequence(edges: tl.tensor, slot: tl.tensor, step: tl.tensor, batch: tl.
 
 
 @triton.jit
+def owners(edges: tl.tensor, tokens: tl.tensor, batch: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """For each token, the last sequence that begins at or before it."""
+    low = tl.full(tokens.shape, -1, tl.int32)
+    candidates = batch + 2
+    while candidates > 1:
+        half = candidates // 2
+        low = tl.where(_edge(edges, low + half, batch, total) <= tokens, low + half, low)
+        candidates -= half
+    return low
+
+
+@triton.jit
 def span_of(lengths: Lengths, sequence: tl.tensor, batch: tl.tensor, total: tl.tensor) -> Span:
     """`total` is the tensor's length."""
     if lengths.edges is None:

@@ -74,3 +74,10 @@ def weigh(
 def log_sum(top_score: tl.tensor, total: tl.tensor, units: Exponents) -> tl.tensor:
     """The natural log of the sum of exp(score), from the sum of the weights."""
     return top_score + (tl.log2(total) - units.shift) * (1 / LOG2_E)
+
+
+@triton.jit
+def within_range(average: tl.tensor, weighted: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
+    """Rounding can carry an average of finite values past the largest that the dtype holds."""
+    rounded_over = (tl.abs(average) > LARGEST) & (tl.abs(weighted) < float("inf"))
+    return tl.where(rounded_over, tl.where(average > 0, LARGEST, -LARGEST), average)

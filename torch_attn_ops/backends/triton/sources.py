@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...meta.staging import Sources, Staging
+from .e4m3 import widen
 from .memory import Channels, Head, Strided, load_tile, row_pointers, strided
 
 
@@ -15,6 +16,7 @@ class Rotary(NamedTuple):
     sin: Strided
     PAIRS: tl.constexpr
     INTERLEAVED: tl.constexpr
+    INVERSE: tl.constexpr = tl.constexpr(False)
 
 
 class Source(NamedTuple):
@@ -60,7 +62,12 @@ def read_part(
             gain = tl.rsqrt(squares / cut.SIZE + source.eps)
         wide = _normalized(wide, gain, source, head, columns, cut.SIZE)
         if source.rotary is not None:
-            wide = _turned(wide, gain, source, head, row, exists, column, cut.SIZE)
+            rotary, partners = source.rotary, None
+            if not rotary.INTERLEAVED:
+                partners = load_partners(row_pointers(source.x, head, row, ROWS), exists, columns, rotary.PAIRS)
+                partners = _normalized(partners, gain, source, head, _partner(columns, rotary.PAIRS), cut.SIZE)
+            cos, sin = row_pointers(rotary.cos, head, row, ROWS), row_pointers(rotary.sin, head, row, ROWS)
+            wide = turned(wide, partners, rotary, cos, sin, exists, column)
         tile = tl.where(exists & (columns < cut.SIZE), wide, 0.0).to(tile.dtype)
     return tile
 
@@ -77,37 +84,42 @@ def _normalized(
 
 
 @triton.jit
-def _angles(
-    rotary: Rotary, head: Head, row: tl.tensor, pairs: tl.tensor, wanted: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    cos = tl.load(row_pointers(rotary.cos, head, row, wanted.shape[0]) + pairs, wanted, other=0.0)
-    return cos, tl.load(row_pointers(rotary.sin, head, row, wanted.shape[0]) + pairs, wanted, other=0.0)
+def _partner(columns: tl.tensor, PAIRS: tl.constexpr) -> tl.tensor:
+    return (columns + PAIRS) % (2 * PAIRS)
 
 
 @triton.jit
-def _turned(
+def load_partners(starts: tl.tensor, exists: tl.tensor, columns: tl.tensor, PAIRS: tl.constexpr) -> tl.tensor:
+    """Unless pairs are interleaved, a channel's partner may lie in another part, so it is loaded again."""
+    return widen(tl.load(starts + _partner(columns, PAIRS), exists & (columns < 2 * PAIRS), other=0.0), tl.float32)
+
+
+@triton.jit
+def turned(
     tile: tl.tensor,
-    gain: "tl.tensor | None",
-    source: Source,
-    head: Head,
-    row: tl.tensor,
+    partners: "tl.tensor | None",
+    rotary: Rotary,
+    cos_rows: tl.tensor,
+    sin_rows: tl.tensor,
     exists: tl.tensor,
     column: tl.tensor,
-    SIZE: tl.constexpr,
 ) -> tl.tensor:
+    """An fp32 tile after the rotary. `cos_rows` and `sin_rows` are columns of pointers to each row's angles."""
     ROWS: tl.constexpr = tile.shape[0]
     WIDTH: tl.constexpr = tile.shape[1]
-    PAIRS: tl.constexpr = source.rotary.PAIRS
     columns = tl.arange(0, WIDTH)[None, :] + column
-    if source.rotary.INTERLEAVED:
+    if rotary.INTERLEAVED:
         pairs = tl.arange(0, WIDTH // 2)[None, :] + column // 2
-        cos, sin = _angles(source.rotary, head, row, pairs, exists & (pairs < PAIRS))
+        wanted = exists & (pairs < rotary.PAIRS)
+    else:
+        pairs, wanted = columns % rotary.PAIRS, exists & (columns < 2 * rotary.PAIRS)
+    cos = widen(tl.load(cos_rows + pairs, wanted, other=0.0), tl.float32)
+    sin = widen(tl.load(sin_rows + pairs, wanted, other=0.0), tl.float32)
+    if rotary.INVERSE:
+        sin = -sin
+    if rotary.INTERLEAVED:
         a, b = tile.reshape(ROWS, WIDTH // 2, 2).split()
-        turned = tl.join(a * cos - b * sin, a * sin + b * cos).reshape(ROWS, WIDTH)
-    else:  # a channel's partner may lie in another part, so it is loaded again
-        partners, wanted = (columns + PAIRS) % (2 * PAIRS), exists & (columns < 2 * PAIRS)
-        cos, sin = _angles(source.rotary, head, row, columns % PAIRS, wanted)
-        other = tl.load(row_pointers(source.x, head, row, ROWS) + partners, wanted, other=0.0).to(tl.float32)
-        other = _normalized(other, gain, source, head, partners, SIZE)
-        turned = tile * cos + tl.where(columns < PAIRS, -other, other) * sin
-    return tl.where(columns < 2 * PAIRS, turned, tile)
+        result = tl.join(a * cos - b * sin, a * sin + b * cos).reshape(ROWS, WIDTH)
+    else:
+        result = tile * cos + tl.where(columns < rotary.PAIRS, -partners, partners) * sin
+    return tl.where(columns < 2 * rotary.PAIRS, result, tile)

@@ -13,8 +13,8 @@ from .masks import apply_mask, key_bias, mask_tile
 from .memory import Head, Stream, Strided, load_tile
 from .products import add_product, to_bf16
 from .queries import Parts
-from .softmax import FLOAT_MAX, Exponents, weigh
-from .terms import Terms, add_alibi, tanh
+from .softmax import Exponents, weigh
+from .terms import Terms, add_alibi, scaled
 
 # FP8 weights are summed by the tensor cores, against this many columns of ones: the sum is then that of the rounded
 # weights, which cancels their bias, and they need not be converted back.
@@ -116,7 +116,7 @@ def step(
     if inputs.mask is not None:
         scores = apply_mask(scores, mask, mixed, config.ADDITIVE)
     if EDGE:
-        scores = hide(scores, place.bounds, place.first_row, first_key, config.LEFT)
+        scores = hide(scores, place.bounds, place.first_row + tl.arange(0, config.QUERIES), first_key, config.LEFT)
     weights, decay, top = weigh(
         scores, None if config.TRUE_SCORES else key_scale, sums.top, queries.units, config.products
     )
@@ -165,16 +165,10 @@ def _true_scores(
     gain = queries.gain
     if key_scale is not None:
         gain *= key_scale
-    if terms.softcap is not None:
-        gain /= terms.softcap
-    gain = tl.minimum(gain, FLOAT_MAX, propagate_nan=tl.PropagateNan.ALL)[:, None]  # a product of 0 is a score of 0
-    if terms.softcap is None:
-        scores = products.to(tl.float32) * gain
-    else:
-        ratio = tl.fma(products.to(tl.float32), gain, (queries.removed / terms.softcap)[:, None])
-        scores = tanh(ratio, config.FP32) * terms.softcap
+    scores = scaled(products, gain, queries.removed, terms.softcap, config.FP32)
     if terms.slopes is not None:
-        scores = add_alibi(scores, queries.slope, place.bounds, place.first_row, first_key)
+        aligned = place.first_row + place.bounds.diagonal - first_key + tl.arange(0, config.QUERIES)
+        scores = add_alibi(scores, queries.slope, aligned)
     return scores
 
 

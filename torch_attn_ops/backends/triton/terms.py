@@ -7,7 +7,7 @@ import triton.language as tl
 
 from ...meta.call import Call, Tensors
 from ..limits import bounded_softcap
-from .bounds import Bounds
+from .softmax import FLOAT_MAX
 
 
 class Terms(NamedTuple):
@@ -20,10 +20,13 @@ class Terms(NamedTuple):
     head_stride: Any = None
 
 
+def softcap_of(call: Call) -> float | None:
+    return float(bounded_softcap(call)) if call.softcap else None
+
+
 def terms_of(call: Call, tensors: Tensors) -> Terms:
     slopes = tensors.alibi_slopes
-    softcap = float(bounded_softcap(call)) if call.softcap else None
-    return Terms(softcap, tensors.sinks, slopes, *(() if slopes is None else slopes.stride()))
+    return Terms(softcap_of(call), tensors.sinks, slopes, *(() if slopes is None else slopes.stride()))
 
 
 @triton.jit
@@ -48,11 +51,25 @@ def slope_of(terms: Terms, sequence: tl.tensor, head: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def add_alibi(
-    scores: tl.tensor, slope: tl.tensor, bounds: Bounds, first_row: tl.tensor, first_key: tl.tensor
+def scaled(
+    products: tl.tensor, gain: tl.tensor, removed: tl.tensor, softcap: "tl.tensor | None", PRECISE: tl.constexpr
 ) -> tl.tensor:
-    aligned = (first_row + bounds.diagonal - first_key + tl.arange(0, scores.shape[0])).to(tl.float32)
-    return tl.fma(tl.abs(aligned[:, None] - tl.arange(0, scores.shape[1]).to(tl.float32)[None, :]), -slope, scores)
+    """The products times each row's gain. Under a softcap, each row's `removed` is added before they are capped."""
+    if softcap is not None:
+        gain /= softcap
+    gain = tl.minimum(gain, FLOAT_MAX, propagate_nan=tl.PropagateNan.ALL)[:, None]  # a product of 0 is a score of 0
+    if softcap is None:
+        scores = products.to(tl.float32) * gain
+    else:
+        scores = tanh(tl.fma(products.to(tl.float32), gain, (removed / softcap)[:, None]), PRECISE) * softcap
+    return scores
+
+
+@triton.jit
+def add_alibi(scores: tl.tensor, slope: tl.tensor, aligned: tl.tensor) -> tl.tensor:
+    """`aligned` holds the column that each row's query is aligned with."""
+    columns = tl.arange(0, scores.shape[1]).to(tl.float32)
+    return tl.fma(tl.abs(aligned.to(tl.float32)[:, None] - columns[None, :]), -slope, scores)
 
 
 @triton.jit

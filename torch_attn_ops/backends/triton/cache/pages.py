@@ -1,0 +1,67 @@
+"""Where a sequence's positions lie in a cache."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ....meta.call import heads_first
+
+
+class Cache(NamedTuple):
+    """K's or V's. A row of a flat cache is one page."""
+
+    base: Any
+    page_stride: int
+    head_stride: int
+    slot_stride: int
+    channel_stride: int
+
+
+class Paging(NamedTuple):
+    table: Any  # None for a flat cache
+    table_stride: tl.tensor
+    page_size: tl.tensor
+    multiplier: tl.tensor  # see `divisor`
+    shift: tl.tensor
+
+
+def cache_of(tensor: Tensor, layout: str) -> Cache:
+    # The stride of a size of 1 may be anything, and Triton would draw conclusions from a 1.
+    view = heads_first(layout, tensor)
+    return Cache(tensor, *(stride * (size > 1) for size, stride in zip(view.shape, view.stride(), strict=True)))
+
+
+def divisor(page_size: int) -> tuple[int, int, int]:
+    """(page_size, multiplier, shift): below 2**30, position // page_size is position * multiplier >> shift.
+
+    That is far cheaper than a division, and one compiled kernel serves every page size.
+    """
+    shift = 30 + (page_size - 1).bit_length()
+    return page_size, -(-(1 << shift) // page_size), shift
+
+
+@triton.jit
+def _page_number(paging: Paging, positions: tl.tensor) -> tl.tensor:
+    return (positions.to(tl.int64) * paging.multiplier >> paging.shift).to(tl.int32)
+
+
+@triton.jit
+def pages_of(paging: Paging, row: tl.tensor, positions: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """`row` is the sequence's, in the page table or in a flat cache."""
+    if paging.table is None:
+        pages = row
+    else:
+        ids = paging.table + row.to(tl.int64) * paging.table_stride
+        pages = tl.load(ids + _page_number(paging, positions), wanted, other=0)
+    return pages
+
+
+@triton.jit
+def slots_of(cache: Cache, paging: Paging, pages: tl.tensor, head: tl.tensor, positions: tl.tensor) -> tl.tensor:
+    """Pointers to the starts of rows."""
+    if paging.table is not None:
+        positions -= _page_number(paging, positions) * paging.page_size
+    first = cache.base + head.to(tl.int64) * cache.head_stride
+    return first + (pages.to(tl.int64) * cache.page_stride + positions.to(tl.int64) * cache.slot_stride)
