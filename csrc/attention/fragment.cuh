@@ -3,6 +3,7 @@
 // It holds two query rows, eight apart. Of every 8 keys it has keys 2t and 2t + 1, t being its lane in the quad.
 // A set of its keys is a word with a bit for each, in that order.
 #pragma once
+#include "attention/problem.cuh"
 #include "ptx/warp.cuh"
 
 DEVICE constexpr int row_of(int score) { return score / 2 % 2; }
@@ -14,6 +15,11 @@ DEVICE constexpr int bit_of(int score) { return score / 4 * 2 + score % 2; }
 DEVICE u32 keys_below(int count) {
   const u32 own = max(clamp(count, 0, 128) - 2 * quad_lane(), 0);
   return __funnelshift_lc(~0u, 0, own / 8 * 2 + min(own % 8, 2u));
+}
+
+// The set of those that a query sees, in the tile that starts at `first_key`.
+DEVICE u32 visible_keys(const Sequence& sequence, int query, int first_key) {
+  return keys_below(sequence.end_key(query) - first_key) & ~keys_below(sequence.first_key(query) - first_key);
 }
 
 // Writes VALUE over every score whose key is not in its row's set.

@@ -17,6 +17,12 @@ struct Span {
   int start, rows, length;
 };
 
+// One of a call's tokens: `index` counts from its sequence's start, and `batch` and `row` place it in its tensor.
+struct Token {
+  int sequence, index, batch, row;
+  bool is_used;
+};
+
 // A call's queries, or its keys. The lengths are clamped, so that wrong ones stay inside the tensor.
 //
 // The packed tokens before the first sequence and after the last form sequences -1 and `sequences`, which use none.
@@ -28,7 +34,23 @@ struct Tokens {
   DEVICE Span span(int sequence) const {
     const int start = PACKED ? bound(sequence) : 0, rows = PACKED ? max(bound(sequence + 1) - start, 0) : total;
     if (PACKED && u32(sequence) >= sequences) return {start, rows, 0};
-    return {start, rows, used ? clamp(__ldg(used + sequence), 0, rows) : rows};
+    return {start, rows, used ? clamp(used[sequence], 0, rows) : rows};
+  }
+
+  // The same with no branch, for a sequence that exists and uses all its rows.
+  DEVICE Span whole(int sequence) const {
+    const int start = bounds ? bounds[sequence] : 0, end = bounds ? bounds[sequence + 1] : total;
+    const int first = clamp(start, 0, total), rows = clamp(end, first, total) - first;
+    return {first, rows, rows};
+  }
+
+  // The tokens of all sequences are numbered in one run.
+  DEVICE i64 count() const { return bounds ? total : i64(sequences) * total; }
+  DEVICE i64 flat(int sequence, Span span) const { return bounds ? span.start : i64(sequence) * total; }
+  DEVICE Token token(u32 flat) const {
+    if (!bounds) return {int(flat / total), int(flat % total), int(flat / total), int(flat % total), true};
+    const int sequence = last_where([&](int i) { return bound(i) <= flat; });
+    return {sequence, int(flat) - bound(sequence), 0, int(flat), u32(sequence) < sequences};
   }
 
   // Packed sequences are cut into pieces of UNIT tokens, which get slots in order. So that a slot can be found with no
@@ -37,18 +59,22 @@ struct Tokens {
   DEVICE int first_slot(int sequence) const { return u32(bound(sequence)) / UNIT + sequence; }
 
   template <int UNIT>
-  DEVICE int sequence_of(int slot) const {
+  DEVICE int sequence_of(int slot) const { return last_where([&](int i) { return first_slot<UNIT>(i) <= slot; }); }
+
+ private:
+  // The sequence for which `holds` is true while for the next it is false. It is taken to be true for -1.
+  template <class Condition>
+  DEVICE int last_where(Condition holds) const {
     int low = -1, high = sequences + 1;
     while (high - low > 1) {
       const int middle = low + (high - low) / 2;
-      if (first_slot<UNIT>(middle) <= slot) low = middle;
+      if (holds(middle)) low = middle;
       else high = middle;
     }
     return low;
   }
 
- private:
-  DEVICE int bound(int i) const { return i < 0 ? 0 : i > sequences ? total : clamp(__ldg(bounds + i), 0, total); }
+  DEVICE int bound(int i) const { return i < 0 ? 0 : i > sequences ? total : clamp(bounds[i], 0, total); }
 };
 
 // A run of queries visits key tiles end - 1 down to begin; `end` is 0 if it sees no key. All of its queries see all of
@@ -85,8 +111,9 @@ struct Problem {
   float scale;
 
   template <bool PACKED>
-  DEVICE Sequence sequence(int index) const {
-    const Span q = queries.span<PACKED>(index), k = keys.span<PACKED>(index);
+  DEVICE Sequence sequence(int index) const { return sequence(queries.span<PACKED>(index), keys.span<PACKED>(index)); }
+
+  DEVICE Sequence sequence(Span q, Span k) const {
     const int diagonal = bottom_right ? k.length - q.length : 0;
     const int behind = max(i64(diagonal) - left, i64(-q.rows)), ahead = min(i64(diagonal) + right, i64(k.length));
     return {q, k, diagonal, behind, ahead};

@@ -56,9 +56,14 @@ struct Schedule {
     const int sequence = problem.queries.sequence_of<TILE_QUERIES>(job / heads - 1);
     const int first_slot = problem.queries.first_slot<TILE_QUERIES>(sequence);
     const u32 ranks = problem.queries.first_slot<TILE_QUERIES>(sequence + 1) - first_slot;
-    const u32 kv_heads = clamp(u32(cached_keys) / (problem.keys.span<true>(sequence).length + 1), 1, problem.kv_heads);
-    const u32 section = kv_heads * (heads / problem.kv_heads);
-    const auto [head, rank] = Sections{ranks, section, (heads - 1) % section + 1}.place(job - (first_slot + 1) * heads);
+    return tile_within(problem, sequence, ranks, problem.keys.span<true>(sequence).length, job - (first_slot + 1) * heads);
+  }
+
+  // `job` counts from the sequence's first.
+  DEVICE QueryTile tile_within(const Problem& problem, int sequence, u32 ranks, u32 keys, u32 job) const {
+    const u32 heads = problem.heads;
+    const u32 section = clamp(cached_keys / (keys + 1), 1, problem.kv_heads) * (heads / problem.kv_heads);
+    const auto [head, rank] = Sections{ranks, section, (heads - 1) % section + 1}.place(job);
     return {sequence, int(head), int(rank), ~0u};
   }
 };

@@ -1,15 +1,20 @@
-// Softcap and ALiBi. Each rewrites a thread's products as floats, and leaves the factor that makes scores of them.
+// What a call does to its scores besides masking them. Softcap and ALiBi each rewrite a thread's products as floats,
+// and leave the factor that makes scores of them.
 #pragma once
 #include "attention/fragment.cuh"
 
-struct Terms {
-  const float* slopes;
-  i64 slope_batch_stride, slope_head_stride;
-  float softcap, inverse_softcap;
+// A number for each head of each sequence; 1 if there is no table.
+struct HeadTable {
+  const float* data;
+  i64 batch_stride, head_stride;
 
-  DEVICE float slope(int sequence, int head) const {
-    return __ldg(slopes + sequence * slope_batch_stride + head * slope_head_stride);
-  }
+  DEVICE float at(int sequence, int head) const { return data ? data[sequence * batch_stride + head * head_stride] : 1; }
+};
+
+struct Terms {
+  HeadTable slopes, q_descale, k_descale, v_descale;
+  const float* sinks;
+  float softcap, inverse_softcap;
 
   // `removed` is what each row's scores lack, if OFFSET.
   template <bool INTEGERS, bool OFFSET, int SCORES>
@@ -23,14 +28,15 @@ struct Terms {
   }
 };
 
-// `distance` runs from the tile's first key to the key that the thread's first row is aligned with.
+// `distance` runs from the tile's first key to the key that the thread's first row is aligned with. That of its
+// second row lies `step` keys further.
 template <bool INTEGERS, int SCORES>
-DEVICE void add_alibi(u32 (&tile)[SCORES], float (&factor)[2], float slope, int distance) {
+DEVICE void add_alibi(u32 (&tile)[SCORES], float (&factor)[2], const float (&slope)[2], int distance, int step) {
   const float own = distance - 2 * quad_lane();
   UNROLL for (int i = 0; i < SCORES; ++i) {
     const int r = row_of(i);
-    // The second row has the biases of the first, eight keys later, and the compiler shares them.
-    const float bias = __fmul_rn(-slope, fabsf(own + float(8 * r - key_of(i))));
+    // With one slope and a step of 8 the rows have the same biases, and the compiler shares them.
+    const float bias = __fmul_rn(-slope[r], fabsf(own + float(step * r - key_of(i))));
     tile[i] = __float_as_uint(fmaf(product<INTEGERS>(tile[i]), factor[r], bias));
   }
   factor[0] = factor[1] = 1;

@@ -7,6 +7,7 @@ constexpr float LN_2 = 0.6931471805599453f;
 constexpr u32 MINUS_INFINITY = 0xff800000;
 
 DEVICE float infinity() { return __uint_as_float(0x7f800000); }
+DEVICE float not_a_number() { return __uint_as_float(0x7fffffff); }
 
 DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -42,7 +43,25 @@ DEVICE float2 unpack(u32 pair) {
   }
 }
 
-// One element of a mask, and what it adds to a score.
+// Two 16-bit floats, the first in the low half. Whatever is too large becomes infinite.
+template <Dtype TYPE>
+DEVICE u32 narrow(float a, float b) {
+  u32 pair;
+  if constexpr (TYPE == Dtype::bf16) asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(a), "f"(b));
+  else asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(a), "f"(b));
+  return pair;
+}
+
+// To two 16-bit floats, exactly.
+template <Dtype TYPE = Dtype::fp16>
+DEVICE u32 widen_e4m3(u16 pair) {
+  u32 halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+  const float2 x = unpack<Dtype::fp16>(halves);
+  return TYPE == Dtype::fp16 ? halves : narrow<TYPE>(x.x, x.y);
+}
+
+// One element of a table or a mask. A bool is worth what it adds to a score.
 template <Dtype TYPE>
 struct Element {
   typename Unsigned<bytes_of(TYPE)>::Type bits;
@@ -51,11 +70,13 @@ struct Element {
     if constexpr (TYPE == Dtype::boolean) return bits ? 0 : -infinity();
     else if constexpr (TYPE == Dtype::fp64) return __longlong_as_double(bits);
     else if constexpr (TYPE == Dtype::fp32) return __uint_as_float(bits);
+    else if constexpr (TYPE == Dtype::e4m3) return unpack<Dtype::fp16>(widen_e4m3(bits)).x;
+    else if constexpr (TYPE == Dtype::e5m2) return unpack<Dtype::fp16>(bits << 8).x;
     else return unpack<TYPE>(bits).x;
   }
 };
 
-// Two 16-bit floats, the first in the low half. Whatever is too large, infinity too, becomes the largest finite value.
+// As `narrow`, but whatever is too large, infinity too, becomes the largest finite value.
 template <Dtype TYPE>
 DEVICE u32 pack(float a, float b) {
   u32 pair;
@@ -83,13 +104,6 @@ DEVICE u32 bytes_from_bits(u32 bits) {
   u32 bytes;
   asm("prmt.b32 %0, %1, 0, 0xba98;" : "=r"(bytes) : "r"((bits & 15) * 0x10204080));  // copies each byte's top bit
   return bytes;
-}
-
-// To two fp16 values, exactly.
-DEVICE u32 widen_e4m3(u16 pair) {
-  u32 halves;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
-  return halves;
 }
 
 DEVICE float nearest_e4m3(float x) { return unpack<Dtype::fp16>(widen_e4m3(pack_e4m3(x, 0, 0, 0))).x; }

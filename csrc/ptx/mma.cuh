@@ -31,15 +31,31 @@ DEVICE void mma_16x8x16(float& c0, float& c1, float& c2, float& c3, const u32 (&
 #undef MMA
 }
 
-// Starts copying BYTES, 4 or 16, to shared memory. It reads only the first `valid`, and writes zeros for the rest.
+// Starts copying BYTES, 4, 8 or 16, to shared memory. It reads only the first `valid`, and writes zeros for the rest.
 template <int BYTES>
 DEVICE void copy_async(void* shared, const void* global, int valid) {
   const u32 address = shared_address(shared);
   if constexpr (BYTES == 16) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(global), "r"(valid) : "memory");
   } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(global), "r"(valid) : "memory");
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(address), "l"(global), "r"(valid), "n"(BYTES)
+                 : "memory");
   }
 }
 
+// The same for all of the BYTES or none, which takes fewer instructions.
+template <int BYTES>
+DEVICE void copy_or_clear(void* shared, const void* global, bool valid) {
+#define COPY(level)                                                                                             \
+  asm volatile("{.reg .pred no; setp.eq.u32 no, %2, 0; cp.async." level ".shared.global [%0], [%1], %3, no;}"   \
+               ::"r"(shared_address(shared)), "l"(global), "r"(u32(valid)), "n"(BYTES) : "memory")
+  if constexpr (BYTES == 16) COPY("cg"); else COPY("ca");
+#undef COPY
+}
+
 DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Closes a group of copies. Of a thread's groups, the latest PENDING may still be under way after the wait.
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING>
+DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }

@@ -10,7 +10,7 @@ using u32 = unsigned;
 using u64 = unsigned long long;
 using i64 = long long;
 
-enum class Dtype { none, boolean, int8, e4m3, fp16, bf16, fp32, fp64 };
+enum class Dtype { none, boolean, int8, e4m3, e5m2, fp16, bf16, fp32, fp64 };
 
 __host__ __device__ constexpr int bytes_of(Dtype type) {
   return type == Dtype::fp64 ? 8 : type == Dtype::fp32 ? 4 : type == Dtype::fp16 || type == Dtype::bf16 ? 2 : 1;
@@ -18,6 +18,13 @@ __host__ __device__ constexpr int bytes_of(Dtype type) {
 __host__ __device__ constexpr int ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
 
 DEVICE int clamp(int x, int lowest, int highest) { return min(max(x, lowest), highest); }
+
+// Divides numbers below 2^31 in two instructions, where the operator takes twenty.
+struct Divisor {
+  u32 value, multiplier, shift;
+};
+DEVICE u32 operator/(u32 x, const Divisor& d) { return u64(x) * d.multiplier >> d.shift; }
+DEVICE u32 operator%(u32 x, const Divisor& d) { return x - x / d * d.value; }
 
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 

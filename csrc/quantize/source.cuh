@@ -1,5 +1,6 @@
 // Reads Q, K or V, eight channels a thread. A staged Q or K can be normalized and turned on the way.
 #pragma once
+#include "attention/rotary.cuh"
 #include "ptx/mma.cuh"
 #include "ptx/warp.cuh"
 #include "quantize/parts.cuh"
@@ -91,22 +92,14 @@ struct Source {
   }
 
   DEVICE void turn(float (&x)[8], int key) const {
-    constexpr int ANGLES = Config::interleaved ? 4 : 8;
-    const int half = p.rotary_dim / 16;  // in pieces
-    const bool second_half = !Config::interleaved && piece >= half;
-    float other[8], cos[ANGLES], sin[ANGLES];
-    UNROLL for (int c = 0; c < 8; ++c) {
-      const int lane = second_half ? piece - half : piece + half;
-      other[c] = Config::interleaved ? x[c ^ 1] : __shfl_sync(WHOLE_WARP, x[c], lane, LANES);
+    const Pairing<Config::interleaved> pairing(piece, p.rotary_dim);
+    float other[8], cos[pairing.ANGLES], sin[pairing.ANGLES];
+    UNROLL for (int c = 0; !Config::interleaved && c < 8; ++c) {
+      other[c] = __shfl_sync(WHOLE_WARP, x[c], pairing.partner, LANES);
     }
-    if (piece >= 2 * half) return;
-    const int first_angle = ANGLES * (second_half ? piece - half : piece);
-    load_floats(p.cos.row(part.batch, key) + first_angle, cos);
-    load_floats(p.sin.row(part.batch, key) + first_angle, sin);
-    UNROLL for (int c = 0; c < 8; ++c) {
-      const int angle = c * ANGLES / 8;
-      const bool is_second = Config::interleaved ? c % 2 : second_half;
-      x[c] = fmaf(x[c], cos[angle], (is_second ? other[c] : -other[c]) * sin[angle]);
-    }
+    if (8 * piece >= p.rotary_dim) return;
+    load_floats(p.cos.row(part.batch, key) + pairing.first_angle, cos);
+    load_floats(p.sin.row(part.batch, key) + pairing.first_angle, sin);
+    pairing.turn(x, other, cos, sin);
   }
 };

@@ -1,7 +1,8 @@
 // The forward pass on Hopper, in every precision.
 //
-// One thread loads, and each of C::groups warpgroups computes 64 of a tile's queries. Key tiles are visited last
+// One warpgroup loads, and each of C::groups others computes 64 of a tile's queries. Key tiles are visited last
 // first, so that an attention sink comes at the end, where it cannot push the other keys' FP8 weights into underflow.
+#include "sm90/gatherer.cuh"
 #include "sm90/loader.cuh"
 #include "sm90/share.cuh"
 
@@ -64,7 +65,7 @@ struct Attention {
     wgmma_wait<0>(), pin(first), shared.key_ring.release(streamed);
     if constexpr (Shared::MASK) weigh(first, note, first_mask, rescale), accumulator.flush_if_due(shared, softmax);
     else weigh(first, note, first_mask, [](auto) {}), accumulator = {};
-    if constexpr (!Shared::FP8_VALUES) clear_foreign_values(tile);
+    if constexpr (!Shared::FP8_VALUES && !Shared::CACHE) clear_foreign_values(tile);
 
     // Each turn adds the previous tile's values and scores this tile's keys.
     if constexpr (VALUES_EARLY) shared.value_ring.await(streamed);
@@ -138,6 +139,12 @@ struct Attention {
 };
 
 template <class C>
+DEVICE void load(const ForwardParams& p, Storage<C>& shared) {
+  if constexpr (Storage<C>::CACHE) Gatherer<C>{p, shared}.run();
+  else if (uniform(threadIdx.x / 32) == 0 && elected()) Loader<C>{p, shared}.run();
+}
+
+template <class C>
 DEVICE void compute(const ForwardParams& p, Storage<C>& shared, int group) {
   const Turns<C::groups> turns(group);
   u32 streamed = 0;
@@ -162,7 +169,7 @@ attn_forward(const __grid_constant__ ForwardParams p) {
   const int group = uniform(threadIdx.x / GROUP_THREADS) - 1;
   if (group < 0) {
     shrink_registers<LOADING_REGISTERS>();
-    if (uniform(threadIdx.x / 32) == 0 && elected()) Loader<Config>{p, shared}.run();
+    load(p, shared);
   } else {
     grow_registers<COMPUTING_REGISTERS>();
     compute(p, shared, group);

@@ -20,7 +20,7 @@ struct Loader {
       const QueryTile tile = C::packed ? p.schedule.template packed_tile<TILE_QUERIES>(p.problem, job)
                                        : p.schedule.dense_tile(p.problem, job);
       Work& work = shared.work(n);
-      if (!describe(tile, work)) continue;
+      if (!describe(tile, p.problem.template sequence<C::packed>(tile.sequence), work)) continue;
       Visit visit = next_visit(work, work.last_tile);
       work.last_tile = visit.tile;
       load_owed_values();
@@ -37,6 +37,46 @@ struct Loader {
       ++n;
     }
     load_owed_values();
+    announce_end();
+  }
+
+  // Returns whether the tile has any queries.
+  DEVICE bool describe(QueryTile tile, const Sequence& sequence, Work& work) const {
+    const int end_query = (ceil_div(sequence.queries.rows, GROUP_ROWS) - tile.rank * C::groups) * GROUP_ROWS;
+    if (C::packed && end_query <= 0) return false;
+    const KeyTiles tiles = sequence.key_tiles<C::keys>(end_query - TILE_QUERIES, end_query);
+    const int kv_head = u32(tile.head) / (u32(p.problem.heads) / p.problem.kv_heads);
+    work.sequence = sequence, work.index = tile.sequence, work.batch = C::packed ? 0 : tile.sequence;
+    work.head = tile.head, work.kv_head = kv_head;
+    work.first_query = end_query - TILE_QUERIES, work.groups = tile.groups;
+    work.first_tile = tiles.begin, work.last_tile = tiles.end - 1;
+    if (tiles.end == 0) return true;
+    if constexpr (Shared::DESCALES) {
+      work.scale = p.problem.scale * p.terms.q_descale.at(tile.sequence, kv_head);
+      work.scale *= p.terms.k_descale.at(tile.sequence, kv_head);
+    }
+    if constexpr (C::alibi) work.slope = p.terms.slopes.at(tile.sequence, tile.head);
+    if constexpr (Shared::MASK) {
+      work.mask = p.mask.plane(tile.sequence, tile.head);
+      const KeyTiles columns = sequence.key_tiles<MASK_KEYS>(end_query - TILE_QUERIES, end_query);
+      _Pragma("unroll 1") for (int group = 0; ADDITIVE && group < C::groups; ++group) {
+        const int begin = columns.whole_begin, end = begin + columns.whole;
+        work.needed[group] = p.mask.is_anchored(work.mask, query_of(work, group), begin, end) ? SHALLOW : SEEN;
+      }
+    }
+    return true;
+  }
+
+  DEVICE void load_queries(const Work& work) {
+    shared.query_ring.await_room(n);
+    Barrier& loaded = shared.query_ring.announce(n, C::groups * Shared::Queries::LOADED_BYTES);
+    const int first_row = work.sequence.queries.start + work.first_query;
+    UNROLL for (int group = 0; group < C::groups; ++group) {
+      shared.queries(n, group).load(p.q, loaded, work.batch, work.head, first_row + group * GROUP_ROWS);
+    }
+  }
+
+  DEVICE void announce_end() {
     shared.query_ring.await_room(n);
     shared.work(n).groups = 0;
     shared.query_ring.announce(n, 0);
@@ -61,34 +101,6 @@ struct Loader {
       scales = p.keys.scale + (i64(batch) * p.problem.kv_heads + head) * blocks + first_block;
     }
   };
-
-  // Returns whether the tile has any queries.
-  DEVICE bool describe(QueryTile tile, Work& work) const {
-    const Sequence sequence = p.problem.template sequence<C::packed>(tile.sequence);
-    const int end_query = (ceil_div(sequence.queries.rows, GROUP_ROWS) - tile.rank * C::groups) * GROUP_ROWS;
-    if (C::packed && end_query <= 0) return false;
-    const KeyTiles tiles = sequence.key_tiles<C::keys>(end_query - TILE_QUERIES, end_query);
-    const int kv_head = u32(tile.head) / (u32(p.problem.heads) / p.problem.kv_heads);
-    work.sequence = sequence, work.index = tile.sequence, work.batch = C::packed ? 0 : tile.sequence;
-    work.head = tile.head, work.kv_head = kv_head;
-    work.first_query = end_query - TILE_QUERIES, work.groups = tile.groups;
-    work.first_tile = tiles.begin, work.last_tile = tiles.end - 1;
-    if (tiles.end == 0) return true;
-    if constexpr (C::query_type == Dtype::e4m3) {
-      const i64 at = i64(tile.sequence) * p.problem.kv_heads + kv_head;
-      work.scale = p.problem.scale * (p.q_descale ? p.q_descale[at] : 1) * (p.k_descale ? p.k_descale[at] : 1);
-    }
-    if constexpr (C::alibi) work.slope = p.terms.slope(tile.sequence, tile.head);
-    if constexpr (Shared::MASK) {
-      work.mask = p.mask.plane(tile.sequence, tile.head);
-      const KeyTiles columns = sequence.key_tiles<MASK_KEYS>(end_query - TILE_QUERIES, end_query);
-      _Pragma("unroll 1") for (int group = 0; ADDITIVE && group < C::groups; ++group) {
-        const int begin = columns.whole_begin, end = begin + columns.whole;
-        work.needed[group] = p.mask.is_anchored(work.mask, query_of(work, group), begin, end) ? SHALLOW : SEEN;
-      }
-    }
-    return true;
-  }
 
   static DEVICE int query_of(const Work& work, int group) { return max(work.first_query + group * GROUP_ROWS, 0); }
   static DEVICE u32 needed(const Work& work, int group) { return ADDITIVE ? work.needed[group] : SEEN; }
@@ -118,15 +130,6 @@ struct Loader {
       }
     }
     return {tile, 0};
-  }
-
-  DEVICE void load_queries(const Work& work) {
-    shared.query_ring.await_room(n);
-    Barrier& loaded = shared.query_ring.announce(n, C::groups * Shared::Queries::LOADED_BYTES);
-    const int first_row = work.sequence.queries.start + work.first_query;
-    UNROLL for (int group = 0; group < C::groups; ++group) {
-      shared.queries(n, group).load(p.q, loaded, work.batch, work.head, first_row + group * GROUP_ROWS);
-    }
   }
 
   DEVICE void load_keys(const Source& source, Visit visit, Visit next) {

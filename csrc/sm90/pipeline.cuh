@@ -10,16 +10,17 @@ template <int STAGES>
 struct Ring {
   Barrier filled[STAGES], emptied[STAGES];
 
-  DEVICE void init(int reading_warps) {
-    UNROLL for (int s = 0; s < STAGES; ++s) filled[s].init(1), emptied[s].init(reading_warps);
+  DEVICE void init(int writing_warps, int reading_warps) {
+    UNROLL for (int s = 0; s < STAGES; ++s) filled[s].init(writing_warps), emptied[s].init(reading_warps);
   }
 
-  // For the loading thread.
+  // For the writers. The copy engine completes an item that is announced; one that is handed over is complete.
   DEVICE void await_room(u32 n) { emptied[n % STAGES].wait(~(n / STAGES) & 1); }
   DEVICE Barrier& announce(u32 n, int bytes) {
     filled[n % STAGES].arrive_expecting(bytes);
     return filled[n % STAGES];
   }
+  DEVICE void hand_over(u32 n) { filled[n % STAGES].arrive_as_warp(); }
 
   // For every reading warp.
   DEVICE void await(u32 n) { filled[n % STAGES].wait(n / STAGES & 1); }

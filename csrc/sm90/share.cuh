@@ -36,7 +36,7 @@ struct Share {
       UNROLL for (int r = 0; r < 2; ++r) scales[r] *= query(r) < span.length ? p.query_scales[row_index(r)] : 0;
     }
     // Removing K's mean takes the same amount from all of a row's scores, which a plain softmax does not notice.
-    if (C::quantized_keys && (C::softcap || p.lse || p.sinks)) {
+    if (C::quantized_keys && (C::softcap || p.lse || p.terms.sinks)) {
       await_previous_grid();
       const int channels = p.problem.head_dim;
       const float2 products = Queries<C>::times(tile, p.keys.mean + kv_head_index() * channels, channels);
@@ -63,11 +63,9 @@ struct Share {
         if (patch & (HOLES | BIASED)) share.add_mask(scores, first_key, patch & BIASED);
         if (is_whole) return;
       }
-      const Sequence& sequence = share.work.sequence;
       u32 visible[2];
       UNROLL for (int r = 0; r < 2; ++r) {
-        visible[r] = keys_below(sequence.end_key(query + 8 * r) - first_key) &
-                     ~keys_below(sequence.first_key(query + 8 * r) - first_key);
+        visible[r] = visible_keys(share.work.sequence, query + 8 * r, first_key);
         if (!C::mask_is_added && has_holes()) visible[r] &= shown[r];
       }
       hide<MINUS_INFINITY>(scores, visible);
@@ -100,7 +98,9 @@ struct Share {
       p.terms.template cap<INTEGERS, C::quantized_keys>(tile, factor, removed);
     }
     if constexpr (C::alibi) {
-      add_alibi<INTEGERS && !C::softcap>(tile, factor, work.slope, query(0) + work.sequence.diagonal - mask.first_key);
+      const float slope = work.slope;
+      const int distance = query(0) + work.sequence.diagonal - mask.first_key;
+      add_alibi<INTEGERS && !C::softcap>(tile, factor, {slope, slope}, distance, 8);
     }
     const bool holes_left = softmax.step(tile, factor, mask, rescale);
     if constexpr (C::dropout) p.dropout.apply(tile, work.index, work.head, query(0), mask.first_key);
@@ -112,14 +112,15 @@ struct Share {
     const Span span = work.sequence.queries;
     const int row = query(0);
     char* const destination = p.out.row(work.batch, work.head, span.start + row);
-    const typename Accumulator<C>::Weights weights = accumulator.finish(shared, softmax);
+    typename Accumulator<C>::Weights weights = accumulator.finish(shared, softmax);
+    if (Shared::CACHE && work.gain != work.gain) weights.all[0] = weights.all[1] = work.gain;
     const bool empty[2] = {weights.all[0] == 0 || row >= span.length, weights.all[1] == 0 || row + 8 >= span.length};
     float gain[2] = {1, 1}, factor[2], mass[2];
-    if (__builtin_expect(p.lse || p.sinks, 0)) {
+    if (__builtin_expect(p.lse || p.terms.sinks, 0)) {
       UNROLL for (int r = 0; r < 2; ++r) {
         const float removed = C::quantized_keys && !C::softcap ? mean_score(r) : 0;
         float lse = empty[r] ? -infinity() : softmax.log_sum_exp(r, weights.all[r]) + removed;
-        if (p.sinks) gain[r] = add_sink(lse, p.sinks[work.head]);
+        if (p.terms.sinks) gain[r] = add_sink(lse, p.terms.sinks[work.head]);
         if (p.lse && row + 8 * r < span.rows && quad_lane() == 0) p.lse[row_index(r)] = lse;
       }
     }
@@ -128,6 +129,7 @@ struct Share {
       mass[r] = C::dropout ? weights.kept[r] * factor[r] : gain[r];
     }
     scale_rows<C::value_dim>(accumulator.sum, factor);
+    if constexpr (C::cache_type == Dtype::e4m3) scale_rows<C::value_dim>(accumulator.sum, {work.gain, work.gain});
     if (Shared::FP8_VALUES && tiles.end > 0) {
       await_previous_grid();
       dequantize<C::value_dim>(accumulator.sum, mass, p.values, kv_head_index(), p.problem.value_dim);
@@ -167,7 +169,7 @@ struct Share {
     }
   }
 
-  DEVICE float scale() const { return C::query_type == Dtype::e4m3 ? work.scale : p.problem.scale; }
+  DEVICE float scale() const { return Shared::DESCALES ? work.scale : p.problem.scale; }
   DEVICE float& mean_score(int r) const { return shared.mean_scores[group * GROUP_ROWS + first_row() + 8 * r]; }
   DEVICE i64 kv_head_index() const { return i64(work.index) * p.problem.kv_heads + work.kv_head; }
 

@@ -5,6 +5,7 @@
 #include "attention/quantized.cuh"
 #include "attention/schedule.cuh"
 #include "attention/terms.cuh"
+#include "cache/pages.cuh"
 #include "sm90/pipeline.cuh"
 #include "sm90/tile.cuh"
 
@@ -18,10 +19,10 @@ struct ForwardParams {
   const float* query_scales;
   Schedule schedule;
   Problem problem;
-  const float *sinks, *q_descale, *k_descale;
   Terms terms;
   Dropout dropout;
   Mask mask;
+  Cache cache;
 };
 
 // The query tile in hand, as the loading thread has worked it out.
@@ -32,6 +33,8 @@ struct Work {
   u32 groups;                 // as in QueryTile; 0 when there is no more work
   int first_tile, last_tile;  // of the keys: `last_tile` is visited first, and is below `first_tile` if none is
   float scale, slope;
+  int cache_row;
+  float gain;  // of a cache's values; NaN if the sequence is faulty
   Mask::Plane mask;
   u8 needed[3];  // by warpgroup, what a patch of an additive mask must have to be visited: SEEN, or SHALLOW
 };
@@ -46,17 +49,19 @@ struct alignas(16) KeyNote {
 template <class C>
 struct Storage {
   static constexpr bool FP8_VALUES = C::value_type == Dtype::e4m3, MASK = C::mask_type != Dtype::none;
+  static constexpr bool CACHE = C::cache_type != Dtype::none;
+  static constexpr bool DESCALES = C::query_type == Dtype::e4m3 || C::cache_type == Dtype::e4m3;
   static constexpr int MASK_WARP_ROWS = C::key_mask ? 1 : 16;
   // A warpgroup may still be storing one tile's output while those of the whole query ring are announced, and the
   // next one is being worked out.
   static constexpr int WORKS = 4;
   static_assert(WORKS >= C::query_stages + 2);
 
-  using Queries = Tile<GROUP_ROWS, C::head_dim, bytes_of(C::query_type)>;
-  using Keys = Tile<C::keys, C::head_dim, bytes_of(C::score_type)>;
+  using Queries = OperandTile<GROUP_ROWS, C::head_dim, bytes_of(C::query_type)>;
+  using Keys = OperandTile<C::keys, C::head_dim, bytes_of(C::score_type)>;
   // FP8 values are transposed. Their eight spare rows hold ones, so that the product also sums the weights.
-  using Values = Tile<FP8_VALUES ? C::value_dim : C::keys, FP8_VALUES ? C::keys : C::value_dim,
-                      bytes_of(C::value_type), FP8_VALUES ? 8 : 0>;
+  using Values = OperandTile<FP8_VALUES ? C::value_dim : C::keys, FP8_VALUES ? C::keys : C::value_dim,
+                             bytes_of(C::value_type), FP8_VALUES ? 8 : 0>;
 
   // See Accumulator. Wide heads have no other room for them than that of the queries, once those are in registers.
   static constexpr int TOTALS = FP8_VALUES ? (C::value_dim / 8 + 1) * GROUP_THREADS : 1;
@@ -90,7 +95,8 @@ struct Storage {
 
   // For the whole block, before anything else.
   DEVICE void init() {
-    if (threadIdx.x == 0) query_ring.init(4 * C::groups), key_ring.init(4 * C::groups), value_ring.init(4 * C::groups);
+    constexpr int READERS = 4 * C::groups, WRITERS = CACHE ? 2 : 1;
+    if (threadIdx.x == 0) query_ring.init(1, READERS), key_ring.init(WRITERS, READERS), value_ring.init(WRITERS, READERS);
     if constexpr (FP8_VALUES) {
       constexpr u32 FOUR_ONES = 0x38383838;
       if (threadIdx.x < 8 * C::keys / 4) {

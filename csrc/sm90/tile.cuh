@@ -1,16 +1,15 @@
-// A matrix in shared memory, as the copy engine writes and wgmma reads it: in swizzled panels up to 128 bytes wide.
+// A Tile as the copy engine writes and wgmma reads it.
 #pragma once
+#include "attention/tile.cuh"
 #include "ptx/tma.cuh"
 #include "ptx/wgmma.cuh"
 #include "sm90/pipeline.cuh"
 
-// SPARE_ROWS follow each panel, and are not loaded. The last panel may be wider than what is left of a row.
 template <int ROWS, int COLUMNS, int ITEM_BYTES, int SPARE_ROWS = 0>
-struct alignas(1024) Tile {
-  static constexpr int SPAN = COLUMNS * ITEM_BYTES <= 64 ? 64 : 128, PANELS = ceil_div(COLUMNS * ITEM_BYTES, SPAN);
+struct OperandTile : Tile<ROWS, COLUMNS, ITEM_BYTES, SPARE_ROWS> {
+  using Base = Tile<ROWS, COLUMNS, ITEM_BYTES, SPARE_ROWS>;
+  using Base::panels, Base::PANELS, Base::SPAN;
   static constexpr int PANEL_BYTES = (ROWS + SPARE_ROWS) * SPAN, LOADED_BYTES = PANELS * ROWS * SPAN;
-
-  char panels[PANELS][ROWS + SPARE_ROWS][SPAN];
 
   DEVICE void load(const TensorMap& map, Barrier& barrier, int batch, int head, int row, int column = 0) {
     UNROLL for (int i = 0; i < PANELS; ++i) {
@@ -25,12 +24,6 @@ struct alignas(1024) Tile {
   // Rows 16 * step onward from `column` on, as a transposed operand.
   DEVICE Operand rows(int step, int column = 0) const {
     return Operand::at<SPAN, PANEL_BYTES>(panels) + (column * ITEM_BYTES / SPAN * PANEL_BYTES + 16 * step * SPAN);
-  }
-
-  // Bytes 16 * piece onward of a row.
-  DEVICE char* piece(u32 row, u32 piece) {
-    constexpr u32 PIECES = SPAN / 16;
-    return &panels[piece / PIECES][row][16 * (piece % PIECES ^ row * SPAN / 128 % PIECES)];
   }
 
   // The copy engine gives zeros only past a tensor's end. Past a sequence's end it loads what is there, which may be

@@ -2,41 +2,67 @@
 
 import torch
 
+from ...meta.cache import CacheCall
 from ...meta.call import Call
+from ...meta.checks import MAX_HEAD_DIM
 from ...meta.device import Capabilities
+from ...meta.rotary import Rotary
 from ...meta.staging import Staging
 from ..limits import MAX_LENGTH, length_refusals
+from .append import turn
 from .attention import forward
+from .cache import use_cache
 from .quantize import stage
-from .tiles import GROUP_ROWS
+from .tiles import GROUP_ROWS, WIDEST_HEAD
 
-__all__ = ["forward", "refusals", "stage", "staging_refusals"]
+__all__ = ["cache_refusals", "forward", "refusals", "rotary_refusals", "stage", "staging_refusals", "turn", "use_cache"]
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float8_e4m3fn)
 _LARGEST_SCALE = 1e38  # it is multiplied by log2(e) in fp32
 
 
 def refusals(call: Call, device: Capabilities) -> list[str]:
-    reasons = _tensor_refusals(call.dtype, call.head_dim, call.value_dim) + length_refusals(call.q_len, call.k_len)
+    return _on(device, _attention_refusals(call))
+
+
+def cache_refusals(call: CacheCall, device: Capabilities) -> list[str]:
+    reasons = _attention_refusals(call, 16 // min(call.cache_dtype.itemsize, 2), MAX_HEAD_DIM)
+    layouts = (call.layout, call.q_len * call.heads), (call.new_layout, call.new_len)
+    if (rows := max(count * (1 if layout == "packed" else call.batch) for layout, count in layouts)) > MAX_LENGTH:
+        reasons.append(f"there are {rows} rows of queries or new keys, over the limit of {MAX_LENGTH}")
+    return _on(device, reasons + _turning_refusals(call.rotary_dim))
+
+
+def staging_refusals(staging: Staging, device: Capabilities) -> list[str]:
+    reasons = _tensor_refusals(staging.dtype, [staging.dim]) + length_refusals(staging.tokens)
+    return _on(device, reasons + _turning_refusals(staging.rotary_dim))
+
+
+def rotary_refusals(rotary: Rotary, device: Capabilities) -> list[str]:
+    tokens = rotary.tokens * (1 if rotary.layout == "packed" else rotary.batch)
+    reasons = _tensor_refusals(rotary.dtype, [rotary.dim], widest=MAX_HEAD_DIM) + length_refusals(tokens)
+    return _on(device, reasons + _turning_refusals(rotary.rotary_dim))
+
+
+def _attention_refusals(call: Call, multiple: int = 8, widest: int = WIDEST_HEAD) -> list[str]:
+    reasons = _tensor_refusals(call.dtype, [call.head_dim, call.value_dim], multiple, widest)
+    reasons += length_refusals(call.q_len, call.k_len)
     if abs(call.softmax_scale) > _LARGEST_SCALE:
         reasons.append(f"the scale is {call.scale}, which is over {_LARGEST_SCALE} in size")
     queries = call.q_len * (1 if call.layout == "packed" else call.batch)
     if (tiles := call.heads * (queries // GROUP_ROWS + call.batch + 2)) > MAX_LENGTH:
         reasons.append(f"the heads and sequences make {tiles} tiles of queries, over the limit of {MAX_LENGTH}")
-    return _on(device, reasons)
+    return reasons
 
 
-def staging_refusals(staging: Staging, device: Capabilities) -> list[str]:
-    reasons = _tensor_refusals(staging.dtype, staging.dim) + length_refusals(staging.tokens)
-    if staging.rotary_dim % 16:
-        reasons.append(f"the rotary turns {staging.rotary_dim} channels, not a multiple of 16")
-    return _on(device, reasons)
+def _turning_refusals(rotary_dim: int) -> list[str]:
+    return [f"the rotary turns {rotary_dim} channels, not a multiple of 16"] if rotary_dim % 16 else []
 
 
-def _tensor_refusals(dtype: torch.dtype, *dims: int) -> list[str]:
+def _tensor_refusals(dtype: torch.dtype, dims: list[int], multiple: int = 8, widest: int = WIDEST_HEAD) -> list[str]:
     reasons = [] if dtype in _DTYPES else [f"the dtype is {dtype}, not one of {', '.join(map(str, _DTYPES))}"]
-    wrong = sorted({dim for dim in dims if dim % 8 or dim > 256})
-    return reasons + [f"a head size is {dim}, not a multiple of 8 up to 256" for dim in wrong]
+    wrong = sorted({dim for dim in dims if dim % multiple or dim > widest})
+    return reasons + [f"a head size is {dim}, not a multiple of {multiple} up to {widest}" for dim in wrong]
 
 
 def _on(device: Capabilities, reasons: list[str]) -> list[str]:

@@ -1,13 +1,27 @@
-"""Tensors as the kernels' structs hold them. The format strings are `struct` codes for the structs of that name."""
+"""A call's tensors and options as the kernels' structs hold them.
 
+The format strings are `struct` codes for the structs of that name.
+"""
+
+import struct
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
+from ...meta.cache import CacheCall, CacheTensors
+from ...meta.call import Call, Tensors, in_order
+from ..limits import bounded_softcap
+
 ROWS = "Q3q"
 QUANTIZED = "3Q"  # QuantizedKeys and QuantizedValues alike
 TOKENS = "2Q2i"
+DIVISOR = "3I"
+UNBOUNDED = 2**31 - 1
+
+_SCORES = struct.Struct(f"={2 * TOKENS}7if{4 * 'Q2q'}Q2f")
+_CACHE = struct.Struct(f"={2 * ROWS}{TOKENS}5Qq{DIVISOR}5i")
+NO_CACHE = bytes(_CACHE.size)
 
 Strides = tuple[int, ...]  # of batch, head and token, in elements
 
@@ -16,9 +30,18 @@ def pointer(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
+def divisor(value: int) -> tuple[int, int, int]:
+    shift = 31 + (value - 1).bit_length()
+    return value, -(-(1 << shift) // value), shift
+
+
 def rows(tensor: Tensor, strides: Strides) -> tuple[int, int, int, int]:
     size = tensor.element_size()
     return tensor.data_ptr(), strides[0] * size, strides[1] * size, strides[2] * size
+
+
+def rows_in(layout: str, tensor: Tensor | None) -> tuple[int, int, int, int]:
+    return (0, 0, 0, 0) if tensor is None else rows(tensor, in_order(layout, tensor.stride()))
 
 
 def table(tensor: Tensor | None) -> tuple[int, int, int]:
@@ -28,6 +51,32 @@ def table(tensor: Tensor | None) -> tuple[int, int, int]:
 
 def quantized(form: Iterable[Tensor] | None) -> list[int]:
     return [0, 0, 0] if form is None else [tensor.data_ptr() for tensor in form]
+
+
+def scores(call: Call, tensors: Tensors) -> bytes:
+    """A Problem and its Terms."""
+    softcap = bounded_softcap(call)
+    return _SCORES.pack(
+        *(pointer(tensors.cu_seqlens_q), pointer(tensors.seqused_q), call.batch, call.q_len),
+        *(pointer(tensors.cu_seqlens_k), pointer(tensors.seqused_k), call.batch, call.k_len),
+        *(call.heads, call.kv_heads, call.head_dim, call.value_dim),
+        *(UNBOUNDED if side is None else side for side in call.reach),
+        *(call.align == "bottom_right", call.softmax_scale),
+        *(*table(tensors.alibi_slopes), *table(tensors.q_descale), *table(tensors.k_descale)),
+        *(*table(tensors.v_descale), pointer(tensors.sinks), softcap, 1 / softcap),
+    )
+
+
+def cache(call: CacheCall, tensors: CacheTensors, long_queries: int) -> bytes:
+    pages = tensors.page_table
+    return _CACHE.pack(
+        *(*rows_in(call.cache_layout, tensors.k_cache), *rows_in(call.cache_layout, tensors.v_cache)),
+        *(pointer(tensors.cu_seqlens_k_new), 0, call.batch, call.new_len),
+        *(pointer(tensors.cache_seqlens), pointer(tensors.cache_leftpad), pointer(tensors.cache_batch_idx)),
+        *(pointer(tensors.rotary_seqlens if call.rotary_dim else None), pointer(pages)),
+        *(0 if pages is None else pages.stride(0), *divisor(call.page_size), call.rows, call.pages),
+        *(min(call.rotary_positions, UNBOUNDED), UNBOUNDED if call.queries_advance else 1, long_queries),
+    )
 
 
 def current_stream(device: torch.device) -> int:

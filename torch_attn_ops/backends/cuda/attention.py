@@ -12,21 +12,18 @@ from ...jit.tensor_map import TileLayout, tensor_map
 from ...meta.call import Call, Tensors, in_order
 from ...meta.device import Capabilities
 from ...meta.quantized import KEY_BLOCK, stored_width
-from ..limits import bounded_softcap
 from . import arguments
-from .arguments import QUANTIZED, ROWS, TOKENS, Strides, pointer
+from .arguments import NO_CACHE, QUANTIZED, ROWS, Strides, pointer
 from .masks import NO_MASK, summarize
 from .quantize import quantize
 from .schedule import needs_counter, schedule
 from .tiles import GROUP_ROWS
 from .variants import Forward, MaskKind, bytes_of, forward_variant, load
 
-# ForwardParams, in four runs: what every call has its own addresses for, the rest of the schedule, the problem with
-# its options, and the mask.
+# ForwardParams starts with what every call has its own addresses for, and the rest of the schedule.
 _ADDRESSES = struct.Struct(f"=128s128s128s{2 * QUANTIZED}{ROWS}3Q")
 _SCHEDULE = struct.Struct("=7i4x")
-_OPTIONS = struct.Struct(f"={2 * TOKENS}7if3QQ2q2fQIf")
-_UNBOUNDED = 2**31 - 1
+_DROPOUT = struct.Struct("=QIf")
 
 
 class _Plan(NamedTuple):
@@ -35,11 +32,13 @@ class _Plan(NamedTuple):
     kernel: driver.Kernel
     blocks: int
     needs_counter: bool
-    layouts: tuple[TileLayout, TileLayout, TileLayout]
+    layouts: tuple[TileLayout, ...]  # of q, k and v; only of q with a cache
     schedule: bytes
 
 
-def forward(call: Call, device: Capabilities, tensors: Tensors, out: Tensor, lse: Tensor | None) -> None:
+def forward(
+    call: Call, device: Capabilities, tensors: Tensors, out: Tensor, lse: Tensor | None, cache: bytes = NO_CACHE
+) -> None:
     stream = arguments.current_stream(call.device)
     with driver.context(call.device.index):
         # The attention kernel may start before the quantization has ended, so all else that it needs comes first.
@@ -50,10 +49,10 @@ def forward(call: Call, device: Capabilities, tensors: Tensors, out: Tensor, lse
             driver.zero_word(counter.data_ptr(), stream)
         quantizes = call.precision != "exact" and not call.staged
         queries, keys, values = (None, *quantize(call, device, tensors)) if quantizes else tensors.staged or 3 * (None,)
+        operands = tensors.q, tensors.k if keys is None else keys.data, tensors.v if values is None else values.data
+        maps = [tensor_map(layout, x.data_ptr()) for layout, x in zip(plan.layouts, operands, strict=False)]
         params = _ADDRESSES.pack(
-            tensor_map(plan.layouts[0], tensors.q.data_ptr()),
-            tensor_map(plan.layouts[1], (tensors.k if keys is None else keys.data).data_ptr()),
-            tensor_map(plan.layouts[2], (tensors.v if values is None else values.data).data_ptr()),
+            *(*maps, b"", b"")[:3],
             *arguments.quantized(keys),
             *arguments.quantized(values),
             *arguments.rows(out, call.strides(out)),
@@ -62,21 +61,13 @@ def forward(call: Call, device: Capabilities, tensors: Tensors, out: Tensor, lse
             pointer(counter),
         )
         options = _options(call, tensors) if call.options else _plain_options(call)
-        plan.kernel.launch(plan.blocks, params + plan.schedule + options + mask.packed, stream, dependent=quantizes)
+        params += plan.schedule + options + mask.packed + cache
+        plan.kernel.launch(plan.blocks, params, stream, dependent=quantizes)
 
 
 def _options(call: Call, tensors: Tensors) -> bytes:
-    softcap = bounded_softcap(call)
-    return _OPTIONS.pack(
-        *(pointer(tensors.cu_seqlens_q), pointer(tensors.seqused_q), call.batch, call.q_len),
-        *(pointer(tensors.cu_seqlens_k), pointer(tensors.seqused_k), call.batch, call.k_len),
-        *(call.heads, call.kv_heads, call.head_dim, call.value_dim),
-        *(_UNBOUNDED if side is None else side for side in call.reach),
-        *(call.align == "bottom_right", call.softmax_scale),
-        *(pointer(tensors.sinks), pointer(tensors.q_descale), pointer(tensors.k_descale)),
-        *(*arguments.table(tensors.alibi_slopes), softcap, 1 / softcap),
-        *(pointer(tensors.seed), call.dropout_threshold << 16, 1 / (1 - call.dropout_p)),
-    )
+    dropout = _DROPOUT.pack(pointer(tensors.seed), call.dropout_threshold << 16, 1 / (1 - call.dropout_p))
+    return arguments.scores(call, tensors) + dropout
 
 
 @functools.lru_cache(maxsize=1024)
@@ -94,24 +85,25 @@ def _plan(call: Call, device: Capabilities, q: Strides, k: Strides, v: Strides, 
     return _Plan(kernel, blocks, needs_counter(call, device, order), layouts, _SCHEDULE.pack(*order))
 
 
-def _layouts(
-    call: Call, variant: Forward, q: Strides, k: Strides, v: Strides
-) -> tuple[TileLayout, TileLayout, TileLayout]:
+def _layouts(call: Call, variant: Forward, q: Strides, k: Strides, v: Strides) -> tuple[TileLayout, ...]:
     """Of the operands, from the strides of the call's own tensors. Each box is one panel of a Tile."""
     batch, kv_heads, blocks = call.key_extent.blocks
+    item_bytes = (call.dtype if variant.cache_type == "none" else call.out_dtype).itemsize
 
     def tiled(item: int, heads: int, shape: tuple[int, int], strides: Strides, tile: tuple[int, int]) -> TileLayout:
         span = 64 if tile[1] * item <= 64 else 128
         return TileLayout(item, (*shape[::-1], heads, batch), strides[::-1], (span // item, tile[0], 1, 1))
 
     def as_given(strides: Strides, heads: int, shape: tuple[int, int], tile: tuple[int, int]) -> TileLayout:
-        return tiled(call.dtype.itemsize, heads, shape, in_order(call.layout, strides), tile)
+        return tiled(item_bytes, heads, shape, in_order(call.layout, strides), tile)
 
     def form(name: str, strides: Strides, heads: int, shape: tuple[int, int], tile: tuple[int, int]) -> TileLayout:
         size = shape[0] * shape[1]
         return tiled(1, heads, shape, (*(strides[:2] if name in call.staged else (heads * size, size)), shape[1]), tile)
 
     q_tile, k_tile = (GROUP_ROWS, variant.head_dim), (variant.keys, variant.head_dim)
+    if variant.cache_type != "none":
+        return (as_given(q, call.heads, (call.q_len, call.head_dim), q_tile),)
     value_rows = blocks * stored_width(call.value_dim)
     return (
         form("q", q, call.heads, (call.q_len, variant.head_dim), q_tile)

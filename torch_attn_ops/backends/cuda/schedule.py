@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ...meta.cache import CacheCall
 from ...meta.call import Call
 from ...meta.device import Capabilities
 from .tiles import GROUP_ROWS
@@ -47,4 +48,4 @@ def needs_counter(call: Call, device: Capabilities, order: Schedule) -> bool:
 
 def _uneven(call: Call) -> bool:
     hiding = {"attn_mask", "window_size", "cu_seqlens_q", "seqused_q", "seqused_k"}
-    return call.is_causal or not hiding.isdisjoint(call.options)
+    return call.is_causal or isinstance(call, CacheCall) or not hiding.isdisjoint(call.options)

@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 GROUP_ROWS = 64  # queries that one warpgroup computes
 SHARED_BYTES = 227 * 1024  # one block has a multiprocessor to itself
-_DIMS = (64, 96, 128, 192, 256)
+WIDEST_HEAD = 256
+LONG_QUERIES = 129  # from so many on, a sequence in a KV cache is faster here than in the decoding kernel
+_DIMS = (64, 96, 128, 192, WIDEST_HEAD)
 
 
 class Operands(NamedTuple):
@@ -28,6 +30,11 @@ class Tiles(NamedTuple):
 def tile_dim(dim: int) -> int:
     """The channels that the kernel computes with. The copy engine fills those past the tensor's with zeros."""
     return next(size for size in _DIMS if size >= dim)
+
+
+def tile_bytes(rows: int, row_bytes: int) -> int:
+    """The size of a Tile."""
+    return -(-rows * (64 if row_bytes <= 64 else -(-row_bytes // 128) * 128) // 1024) * 1024
 
 
 # By the bytes of an element of K and of V, then by the largest (head_dim, value_dim) that the tiles serve.
@@ -73,14 +80,10 @@ def forward_tiles(operands: Operands, mask_bytes: int = 0, crowded: bool = False
 
 def _shared_bytes(operands: Operands, tiles: Tiles, mask_bytes: int) -> int:
     """At least the size of `Storage`, with one stage of queries. The kernel asserts that it fits."""
-
-    def tile(rows: int, row_bytes: int) -> int:
-        return -(-rows * (64 if row_bytes <= 64 else -(-row_bytes // 128) * 128) // 1024) * 1024
-
     fp8 = operands.value_bytes == 1
-    queries = tile(GROUP_ROWS, operands.head_dim * operands.query_bytes)
+    queries = tile_bytes(GROUP_ROWS, operands.head_dim * operands.query_bytes)
     totals = (operands.value_dim // 8 + 1) * 2048 * fp8
-    keys = tile(tiles.keys, operands.head_dim * operands.key_bytes)
-    values = tile(operands.value_dim + 8, tiles.keys) if fp8 else tile(tiles.keys, 2 * operands.value_dim)
+    keys = tile_bytes(tiles.keys, operands.head_dim * operands.key_bytes)
+    values = tile_bytes(operands.value_dim + 8, tiles.keys) if fp8 else tile_bytes(tiles.keys, 2 * operands.value_dim)
     group = max(queries, totals) if tiles.totals_replace_queries else queries + totals
     return tiles.groups * (group + tiles.keys * mask_bytes) + tiles.stages * (keys + values) + 2048

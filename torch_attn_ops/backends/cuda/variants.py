@@ -12,17 +12,20 @@ from ... import meta
 from ...jit import cache
 from ...jit.driver import Kernel, context
 from ...jit.nvrtc import Program
+from ...meta.cache import CacheCall
 from ...meta.call import Call
 from ...meta.device import Capabilities
 from ...meta.quantized import stored_width
 from ...meta.staging import Staging
+from .decode_tiles import decode_tiles
 from .tiles import GROUP_ROWS, SHARED_BYTES, Operands, forward_tiles, tile_dim
 
-Dtype = Literal["none", "boolean", "int8", "e4m3", "fp16", "bf16", "fp32", "fp64"]
+Dtype = Literal["none", "boolean", "int8", "e4m3", "e5m2", "fp16", "bf16", "fp32", "fp64"]
 DTYPES: dict[torch.dtype, Dtype] = {
     torch.bool: "boolean",
     torch.int8: "int8",
     torch.float8_e4m3fn: "e4m3",
+    torch.float8_e5m2: "e5m2",
     torch.float16: "fp16",
     torch.bfloat16: "bf16",
     torch.float32: "fp32",
@@ -110,8 +113,40 @@ class Forward(Variant):
     groups: int
     keys: int
     totals_replace_queries: bool
+    cache_type: Dtype = "none"  # of K and V in memory, if they lie in a KV cache
     flush_keys: int = 512  # that the FP8 accumulator adds before it moves to fp32
     shared_bytes: int = SHARED_BYTES
+
+
+@dataclass(frozen=True)
+class Decode(Variant):
+    file = "cache/decode.cu"
+
+    dtype: Dtype  # of the queries and the output
+    cache_type: Dtype
+    qv: bool
+    softcap: bool
+    alibi: bool
+    head_dim: int
+    value_dim: int
+    # The fields of DecodeTiles.
+    row_warps: int
+    slices: int
+    stages: int
+    blocks: int
+    shared_bytes: int
+    starting_tiles: int = 2  # key tiles that take as long as it does to start on a sequence
+
+
+@dataclass(frozen=True)
+class Append(Variant):
+    file = "cache/append.cu"
+
+    dtype: Dtype  # of the queries
+    new_type: Dtype
+    cache_type: Dtype
+    table_type: Dtype  # of cos and sin; "none" without a rotary
+    interleaved: bool
 
 
 def bytes_of(dtype: Dtype) -> int:
@@ -119,7 +154,8 @@ def bytes_of(dtype: Dtype) -> int:
 
 
 def forward_variant(call: Call, mask: MaskKind) -> Forward:
-    given, out = DTYPES[call.dtype], DTYPES[call.out_dtype]
+    out = DTYPES[call.out_dtype]
+    given, cache_type = (out, DTYPES[call.cache_dtype]) if isinstance(call, CacheCall) else (DTYPES[call.dtype], "none")
     score_type = given if call.precision == "exact" else _code_type(call)
     value_type = "e4m3" if call.fp8_values else given
     quantized_keys = score_type != given
@@ -151,7 +187,16 @@ def forward_variant(call: Call, mask: MaskKind) -> Forward:
         **terms,
         **mask._asdict(),
         **tiles._asdict(),
+        cache_type=cache_type,
     )
+
+
+def decode_variant(call: CacheCall) -> Decode:
+    queries = -(-call.q_len // call.batch) if call.layout == "packed" else call.q_len
+    qv, rows = "qv" in call.options, queries * (call.heads // call.kv_heads)
+    tiles = decode_tiles(call.head_dim, call.value_dim, call.cache_dtype.itemsize, rows, qv)
+    terms = call.softcap > 0, "alibi_slopes" in call.options
+    return Decode(DTYPES[call.out_dtype], DTYPES[call.cache_dtype], qv, *terms, call.head_dim, call.value_dim, *tiles)
 
 
 def quantize_variant(call: Call, shares: bool) -> Quantize:

@@ -1,0 +1,93 @@
+// Takes the loading thread's place when keys and values lie in a cache, whose pages are too small for the copy engine.
+//
+// The whole warpgroup works: two warps fetch the keys, and two the values. The first also finds the query tiles.
+#pragma once
+#include "attention/locate.cuh"
+#include "cache/gather.cuh"
+#include "sm90/loader.cuh"
+
+template <class C>
+struct Gatherer {
+  using Shared = Storage<C>;
+  static constexpr bool FP8 = C::cache_type == Dtype::e4m3;
+
+  const ForwardParams& p;
+  Shared& shared;
+  const int warp = uniform(threadIdx.x / 32);
+  u32 streamed = 0;
+
+  DEVICE void run() {
+    int job = p.schedule.first();
+    for (u32 n = 0;; ++n) {
+      Work& work = shared.work(n);
+      if (warp == 0) describe(job, work);
+      sync_group<C::groups>(C::groups);
+      if (work.groups == 0) {
+        if (thread() == 0) Loader<C>{p, shared, n}.announce_end();
+        return;
+      }
+      // A bad page spoils the whole sequence, also the queries that do not see it.
+      const Span keys = work.sequence.keys;
+      if (p.cache.has_bad_page<GROUP_THREADS, 4>(work.cache_row, keys.start, keys.start + keys.length, thread())) {
+        work.gain = not_a_number();
+      }
+      sync_group<C::groups>(C::groups);
+      if (thread() == 0) Loader<C>{p, shared, n}.load_queries(work), job = p.schedule.after(job);
+      job = uniform(job);
+      if (warp < 2) stream(work, shared.key_tiles, shared.key_ring, p.cache.k, p.problem.head_dim);
+      else stream(work, shared.value_tiles, shared.value_ring, p.cache.v, p.problem.value_dim);
+    }
+  }
+
+ private:
+  // For a whole warp. Packed sequences that are short are left to the decoding kernel.
+  DEVICE void describe(int job, Work& work) const {
+    auto ranks = [&](int index) {
+      const int queries = p.problem.queries.whole(index).length;
+      return queries >= p.cache.long_queries ? ceil_div(queries, Loader<C>::TILE_QUERIES) : 0;
+    };
+    Location found{0, job};
+    if constexpr (C::packed) {
+      auto jobs = [&](int index) { return i64(ranks(index)) * p.problem.heads; };
+      found = locate(p.problem.queries.sequences, jobs, [&](i64) { return job; });
+    }
+    if (thread() > 0) return;
+    work.groups = 0;
+    if (C::packed ? found.sequence == p.problem.queries.sequences : job >= p.schedule.jobs) return;
+    QueryTile tile = C::packed ? QueryTile{found.sequence} : p.schedule.dense_tile(p.problem, job);
+    const CachedSequence sequence = p.cache.sequence(p.problem, tile.sequence);
+    if constexpr (C::packed) {
+      tile = p.schedule.tile_within(p.problem, tile.sequence, ranks(tile.sequence), sequence.keys.length, found.offset);
+    }
+    Loader<C>{p, shared}.describe(tile, sequence, work);
+    work.cache_row = sequence.row;
+    work.gain = sequence.faulty ? not_a_number() : p.terms.v_descale.at(tile.sequence, work.kv_head);
+  }
+
+  template <class Tile>
+  DEVICE void stream(const Work& work, Tile (&tiles)[C::stages], Ring<C::stages>& ring, const Rows& cache, int dim) {
+    constexpr int PARTS = C::keys / 64;  // of 32 rows, that a warp fetches
+    auto first_row = [&](int part) { return 32 * (warp % 2 * PARTS + part); };
+    auto look_up = [&](int tile, Slot(&slots)[PARTS]) {
+      UNROLL for (int part = 0; part < PARTS; ++part) {
+        const Span keys = work.sequence.keys;
+        const u32 key = tile * C::keys + first_row(part) + lane();
+        slots[part] = p.cache.slot(work.cache_row, keys.start + key, key < keys.length);
+      }
+    };
+    Slot slots[PARTS];
+    look_up(work.last_tile, slots);
+    _Pragma("unroll 1") for (int tile = work.last_tile; tile >= work.first_tile; --tile, ++streamed) {
+      auto copy = [&](int part) { return gather<32>(tiles[streamed % C::stages], first_row(part)); };
+      ring.await_room(streamed);
+      UNROLL for (int part = 0; part < PARTS; ++part) {
+        const char* row = p.cache.address(cache, work.kv_head, slots[part]);
+        copy(part).template start<FP8 ? 8 : 16>(row, dim * bytes_of(C::cache_type));
+      }
+      look_up(tile - 1, slots);
+      commit_copies(), await_copies<0>();
+      UNROLL for (int part = 0; FP8 && part < PARTS; ++part) copy(part).template widen<C::dtype>();
+      fence_async_proxy(), __syncwarp(), ring.hand_over(streamed);
+    }
+  }
+};

@@ -1,0 +1,37 @@
+"""The decoding kernel's tile sizes, by head size and by the rows that share a KV head."""
+
+from typing import NamedTuple
+
+from .tiles import SHARED_BYTES, tile_bytes
+
+WARP_ROWS, TILE_KEYS = 16, 32
+_WARP_CHANNELS = 256  # of the values, that one warp has registers for
+_RESERVED_BYTES = 1024  # by the driver, for each block
+
+
+class DecodeTiles(NamedTuple):
+    row_warps: int
+    slices: int  # of the values' channels, each with warps of its own
+    stages: int  # key and value tiles in shared memory
+    blocks: int  # that a multiprocessor holds
+    shared_bytes: int
+
+
+def decode_tiles(head_dim: int, value_dim: int, item_bytes: int, rows: int, qv: bool) -> DecodeTiles:
+    """`rows` is what a sequence is expected to have. It affects the speed, but no row's rounding."""
+    slices = -(-value_dim // _WARP_CHANNELS)
+    head_dim, value_dim = head_dim + -head_dim % 32, value_dim + -value_dim % (32 * slices)
+    stage = tile_bytes(TILE_KEYS, head_dim * item_bytes) + tile_bytes(TILE_KEYS, value_dim * item_bytes)
+    queries = tile_bytes(WARP_ROWS, 2 * head_dim) + qv * tile_bytes(WARP_ROWS, 2 * value_dim)  # of one warp's rows
+    stages = 3 if stage <= 16 * 1024 else 2
+    most_warps = 12 if value_dim <= 128 else 8  # by their registers
+    row_warps = max(
+        warps
+        for warps in (1, 2, 4)
+        if warps == 1 or (rows > WARP_ROWS * warps // 2 and warps * slices <= most_warps)
+        if stages * stage + warps * queries <= SHARED_BYTES
+    )
+    shared_bytes = stages * stage + row_warps * queries
+    fitting = (SHARED_BYTES + _RESERVED_BYTES) // (shared_bytes + _RESERVED_BYTES)
+    blocks = min(fitting, most_warps // (row_warps * slices), 8)
+    return DecodeTiles(row_warps, slices, stages, blocks, shared_bytes)
