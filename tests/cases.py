@@ -1,5 +1,7 @@
 """Inputs and tolerances for the tests that every back end must pass."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.nn.functional import avg_pool1d
@@ -33,6 +35,10 @@ ROUNDING = {torch.float16: 2**-10, torch.bfloat16: 2**-7, torch.float32: 2e-5, t
 
 def on_gpu(*values, id=None):
     return pytest.param(*values, marks=pytest.mark.gpu, id=id)
+
+
+def uninterpreted(*values, id=None):
+    return pytest.param(*values, marks=pytest.mark.uninterpreted, id=id)
 
 
 def skip_unless_served(backend, dtype, *dims):
@@ -102,8 +108,17 @@ def relative_l1(got, want):
 
 def assert_right(out, lse, q, k, v, precision, **options):
     """Holds a result to its precision's tolerance. `lse` may be None."""
-    want, want_lse = reference(q, k, v, **options)
-    assert (out.shape, out.dtype) == (want.shape, torch.bfloat16 if q.dtype == torch.float8_e4m3fn else q.dtype)
+    assert_near(out, lse, partial(reference, q, k, v, **options), output_dtype(q), precision)
+
+
+def output_dtype(q):
+    return torch.bfloat16 if q.dtype == torch.float8_e4m3fn else q.dtype
+
+
+def assert_near(out, lse, oracle, dtype, precision="exact"):
+    """`oracle` gives (out, lse), computed in float64 or in the `dtype=` that it is passed."""
+    want, want_lse = oracle()
+    assert (out.shape, out.dtype) == (want.shape, dtype)
     assert out.isfinite().all(), f"not finite {where(~out.isfinite().all(-1))}"
     live = want.any(-1)
     assert not out[~live].any(), f"not zero {where(out.any(-1) & ~live)}"
@@ -117,10 +132,10 @@ def assert_right(out, lse, q, k, v, precision, **options):
         assert worst <= by_row, f"{worst=:.4f}, {mean=:.4f}, {where(error.sum(-1) > by_row * want.abs().sum(-1))}"
         assert mean <= overall or live.sum() < 8 * rows, f"{mean=:.4f}"  # fewer rows do not average out
         if precision == "exact":
-            naive = reference(q, k, v, dtype=q.dtype, **options)[0]
+            naive = oracle(dtype=dtype)[0]
             if not naive.isfinite().all():  # its scores overflowed 16 bits
-                naive = reference(q, k, v, dtype=torch.float32, **options)[0]
-            rounding = ROUNDING[q.dtype] * want.abs().max().clamp(min=torch.finfo(q.dtype).tiny)
+                naive = oracle(dtype=torch.float32)[0]
+            rounding = ROUNDING[dtype] * want.abs().max().clamp(min=torch.finfo(dtype).tiny)
             limit = 2 * (naive - want).abs().max() + rounding
             assert error.max() <= limit, where(error.amax(-1) > limit)
     if lse is not None:

@@ -29,6 +29,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU")
     config.addinivalue_line("markers", "precisions(*names): what the `precision` fixture takes, if not sage's three")
     config.addinivalue_line("markers", "thinned: Triton's interpreter runs each case at one precision, in rotation")
+    config.addinivalue_line("markers", "uninterpreted: too slow for Triton's interpreter, so on Triton it needs a GPU")
 
 
 def pytest_generate_tests(metafunc):
@@ -43,6 +44,8 @@ def pytest_collection_modifyitems(items):
     tests = defaultdict(lambda: defaultdict(list))  # by function, then by case: its items, one for each precision
     for item in items:
         params = item.callspec.params if hasattr(item, "callspec") else {}
+        if params.get("backend") == "triton" and item.get_closest_marker("uninterpreted"):
+            item.add_marker("gpu")
         if (
             params.get("backend") == "triton"
             and item.get_closest_marker("thinned")
@@ -71,22 +74,31 @@ def device():
 
 @pytest.fixture
 def backends_run(monkeypatch):
-    """The back end of each forward call so far. Calls with no work in them always go to `torch`, and are left out."""
+    """The back end of each call so far. Calls with no work in them always go to `torch`, and are left out."""
     names = []
 
-    def watch(name):
+    def watch(name, entry, has_work):
         module = importlib.import_module(f"torch_attn_ops.backends.{name}")
-        forward = module.forward
+        serve = getattr(module, entry, None)
 
-        def watched(call, device, tensors, out, lse):
-            if call.batch and call.k_len and out.numel():
+        def watched(call, device, tensors, out, *lse):
+            if has_work(call, tensors, out):
                 names.append(name)
-            forward(call, device, tensors, out, lse)
+            serve(call, device, tensors, out, *lse)
 
-        monkeypatch.setattr(module, "forward", watched)
+        monkeypatch.setattr(module, entry, watched, raising=False)
+
+    def attends(call, tensors, out):
+        return call.batch and call.k_len and out.numel()
+
+    def uses_cache(call, tensors, out):
+        written = [x for x in (out, tensors.k, tensors.v) if x is not None]
+        return call.batch and call.k_len and call.pages and any(x.numel() for x in written)
 
     for name in BACKENDS:
-        watch(name)
+        watch(name, "forward", attends)
+        watch(name, "use_cache", uses_cache)
+        watch(name, "turn", lambda rotary, tensors, out: rotary.batch and out.numel())
     return names
 
 
