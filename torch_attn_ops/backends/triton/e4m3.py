@@ -21,6 +21,8 @@ def widen(tile: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
         codes = tile.to(tl.int32)
         half = ((codes & 0x80) << 8 | (codes & 0x7F) << 7).to(tl.uint16).to(tl.float16, bitcast=True)
         result = tl.where((codes & 0x7F) == NAN_CODE, float("nan"), half.to(tl.float32) * 256.0).to(DTYPE)
+    elif tile.dtype == tl.float8e4nv:  # straight to bf16, Triton takes a slow instruction for each element
+        result = tile.to(tl.float16).to(tl.float32).to(DTYPE)
     else:
         result = tile.to(DTYPE)
     return result

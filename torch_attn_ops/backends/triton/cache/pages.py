@@ -34,17 +34,23 @@ def cache_of(tensor: Tensor, layout: str) -> Cache:
 
 
 def divisor(page_size: int) -> tuple[int, int, int]:
-    """(page_size, multiplier, shift): below 2**30, position // page_size is position * multiplier >> shift.
+    """(page_size, multiplier, shift): below 2**30, position // page_size is position * multiplier >> 30 + shift.
 
     That is far cheaper than a division, and one compiled kernel serves every page size.
     """
-    shift = 30 + (page_size - 1).bit_length()
-    return page_size, -(-(1 << shift) // page_size), shift
+    shift = (page_size - 1).bit_length()
+    return page_size, -(-(1 << 30 + shift) // page_size), shift
+
+
+@triton.jit
+def _wide(index: tl.tensor) -> tl.tensor:
+    """No index in use is negative, and without a sign its products take fewer instructions."""
+    return index.to(tl.uint32).to(tl.int64)
 
 
 @triton.jit
 def _page_number(paging: Paging, positions: tl.tensor) -> tl.tensor:
-    return (positions.to(tl.int64) * paging.multiplier >> paging.shift).to(tl.int32)
+    return (tl.umulhi(positions.to(tl.uint32) << 2, paging.multiplier.to(tl.uint32)) >> paging.shift).to(tl.int32)
 
 
 @triton.jit
@@ -54,7 +60,7 @@ def pages_of(paging: Paging, row: tl.tensor, positions: tl.tensor, wanted: tl.te
         pages = row
     else:
         ids = paging.table + row.to(tl.int64) * paging.table_stride
-        pages = tl.load(ids + _page_number(paging, positions), wanted, other=0)
+        pages = tl.load(ids + _wide(_page_number(paging, positions)), wanted, other=0)
     return pages
 
 
@@ -64,4 +70,4 @@ def slots_of(cache: Cache, paging: Paging, pages: tl.tensor, head: tl.tensor, po
     if paging.table is not None:
         positions -= _page_number(paging, positions) * paging.page_size
     first = cache.base + head.to(tl.int64) * cache.head_stride
-    return first + (pages.to(tl.int64) * cache.page_stride + positions.to(tl.int64) * cache.slot_stride)
+    return first + (_wide(pages) * cache.page_stride + _wide(positions) * cache.slot_stride)
