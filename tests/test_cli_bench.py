@@ -146,6 +146,7 @@ def test_named_shapes_are_those_in_the_manual():
         (["1,4/3,64,64"], "do not divide"),
         (["-c", "sage,fast"], "--contenders has 'fast'"),
         (["--cases", "window,door"], "--cases has 'door'"),
+        (["--decode", "64x8k,65x8k"], "--decode has '65x8k'"),
         (["--seconds", "nan"], "--seconds is nan"),
         (["--rounds", "0"], "rounds"),
         (["--dtype", "int8"], "bfloat16"),

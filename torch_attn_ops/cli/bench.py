@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 import json
 import math
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -11,7 +12,7 @@ import torch
 import typer
 from rich.console import Console
 
-from . import cases, contenders, environment, options, overhead, shapes, timing
+from . import cases, contenders, decode, decode_rows, environment, options, overhead, shapes, timing
 from .console import indented, percent, progress_bar, refuse, stderr, stdout, table
 from .measure import CaseComparison, Comparison, Mean, Side, compare, compare_case, mean_speedups
 
@@ -46,6 +47,14 @@ def bench(
             "joined by commas; all; or targets, for those that have one.",
         ),
     ] = None,
+    decode_names: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--decode",
+            help="Time kvcache under CUDA graph replay, and only the shapes named. "
+            f"Any of {', '.join(decode_rows.ROWS)}, joined by commas; all; or targets, for those that have one.",
+        ),
+    ] = None,
     backend: options.Backend = "auto",
     dtype: Annotated[Literal["bfloat16", "float16", "float32"], typer.Option(help="Of q, k and v.")] = "bfloat16",
     device: options.Device = None,
@@ -60,11 +69,12 @@ def bench(
 ) -> None:
     """Time sage, flash and fp8 beside SDPA's back ends and any other attention library that is installed."""
     where, element = options.use_device(device), getattr(torch, dtype)
-    if not shape_names and not with_overhead and not case_names:
+    if not shape_names and not with_overhead and not case_names and not decode_names:
         shape_names = ["all"] if where.type == "cuda" else CPU_SHAPES
     chosen = _shapes(shape_names or [])
     names = _named("--contenders", contender_names, list(contenders.CONTENDERS), {}) or contenders.defaults(where)
     chosen_cases = _named("--cases", case_names, list(cases.CASES), cases.GROUPS)
+    chosen_rows = _named("--decode", decode_names, list(decode_rows.ROWS), decode_rows.GROUPS)
     if not 0 <= seconds < math.inf:
         refuse(f"--seconds is {seconds}; it must be finite and not negative")
     if plot is not None:
@@ -75,7 +85,7 @@ def bench(
     title = f"{report['card']}, {dtype}, torch {torch.__version__}"
     console.print(title, style="bold")
     how: dict[str, Any] = {"dtype": element, "backend": backend, "rounds": rounds, "seconds": seconds}
-    comparisons, outcomes = {}, {}
+    comparisons, outcomes, decoded = {}, {}, {}
     for number, (label, shape) in enumerate(chosen.items(), 1):
         with progress_bar(f"{label} ({number} of {len(chosen)})", rounds * len(names)) as advance:
             comparisons[label] = compare(shape, names, where, advance=advance, **how)
@@ -90,6 +100,14 @@ def bench(
     if outcomes:
         _show_cases(console, outcomes)
     report["cases"] = {name: dataclasses.asdict(outcome) for name, outcome in outcomes.items()}
+    bandwidth = decode.copy_bandwidth(where, rounds=rounds, seconds=seconds) if chosen_rows else None
+    for number, name in enumerate(chosen_rows, 1):
+        with progress_bar(f"{name} ({number} of {len(chosen_rows)})", 2 * rounds) as advance:
+            decoded[name] = decode.compare_row(decode_rows.ROWS[name], where, advance=advance, **how)
+    if decoded:
+        _show_decoding(console, decoded, bandwidth)
+    report["decode"] = {name: dataclasses.asdict(outcome) for name, outcome in decoded.items()}
+    report["copy_gb_per_second"] = bandwidth
     if with_overhead:
         with stderr.status("Timing the overhead", refresh_per_second=1):
             costs = overhead.measure(names, where, element, backend)
@@ -98,6 +116,7 @@ def bench(
     if as_json:
         print(json.dumps(report, indent=2))
     ran = [bool(each.results) for each in comparisons.values()] + ["case" in each.results for each in outcomes.values()]
+    ran += ["case" in each.results for each in decoded.values()]
     if ran and not any(ran):
         raise typer.Exit(1)
     if plot is not None:
@@ -124,7 +143,7 @@ def _named(option: str, texts: list[str] | None, known: list[str], groups: dict[
 
 def _check_plot(path: Path, chosen: dict[str, shapes.Shape]) -> None:
     if not chosen:
-        refuse("--plot draws the speeds of shapes; with --overhead or --cases, name some")
+        refuse("--plot draws the speeds of shapes; with --overhead, --cases or --decode, name some")
     if path.suffix.lower() not in PLOT_SUFFIXES:
         refuse(f"--plot is {path}; it must end in one of {', '.join(PLOT_SUFFIXES)}")
     try:
@@ -172,6 +191,26 @@ def _show_cases(console: Console, outcomes: dict[str, CaseComparison]) -> None:
         ran = f"{side.backend} {side.precision}" if side.backend else ""
         return [side.contender, ran, f"{side.seconds * 1e3:.3f}", percent(side.error)]
 
+    _show_pairs(console, "Cases", ["ms"], outcomes, cells)
+
+
+def _show_decoding(console: Console, outcomes: dict[str, decode.DecodeComparison], bandwidth: float | None) -> None:
+    def cells(side: decode.Side) -> list[str]:
+        figures = f"{side.seconds * 1e6:.1f}", f"{side.gb_per_second:.{0 if side.gb_per_second >= 100 else 2}f}"
+        return [side.contender, side.backend or "", *figures, "" if side.error is None else percent(side.error)]
+
+    heading = "Decoding" if bandwidth is None else f"Decoding, where a copy reads and writes {bandwidth:.0f} GB/s"
+    _show_pairs(console, heading, ["us", "GB/s"], outcomes, cells)
+
+
+def _show_pairs(
+    console: Console,
+    heading: str,
+    units: list[str],
+    outcomes: Mapping[str, CaseComparison | decode.DecodeComparison],
+    cells: Callable[[Any], list[str]],
+) -> None:
+    """Each case above its baseline. `cells` gives a side's contender, what ran, its figures and its error."""
     rows = []
     faults: dict[str, str] = {}
     for name, outcome in outcomes.items():
@@ -181,9 +220,9 @@ def _show_cases(console: Console, outcomes: dict[str, CaseComparison]) -> None:
             if "baseline" in outcome.results:
                 rows.append(["  against", *cells(outcome.results["baseline"]), "", ""])
         faults |= {name if side == "case" else f"{name}'s baseline": fault for side, fault in outcome.faults.items()}
-    console.print("\nCases", style="bold")
+    console.print(f"\n{heading}", style="bold")
     if rows:
-        console.print(table(["case", "contender", "ran"], ["ms", "error", "speed", "target"], rows))
+        console.print(table(["case", "contender", "ran"], [*units, "error", "speed", "target"], rows))
     _show_faults(console, faults)
 
 

@@ -183,8 +183,7 @@ def _baseline(names: list[str]) -> str:
 def _sample(problem: Problem) -> tuple[Tensor, Tensor]:
     """Evenly spaced rows, and their outputs in float64."""
     q, k, v = (tensor.transpose(1, 2) for tensor in problem[:3])
-    length = q.shape[2]
-    rows = torch.linspace(0, length - 1, min(SAMPLED_ROWS, length), dtype=torch.float64).long().to(q.device)
+    rows = reference.evenly_spaced(q.shape[2], SAMPLED_ROWS, q.device)
     seed = dropout_seed(q.device) if "dropout_p" in problem.options else None
     return rows, reference.attention(q, k, v, rows=rows, is_causal=problem.is_causal, seed=seed, **problem.options)
 

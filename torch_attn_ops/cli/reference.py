@@ -74,6 +74,17 @@ def _kept(seed: Tensor, dropout_p: float, batch: int, heads: int, rows: Tensor, 
     return torch.cat([dropout.kept(seed, dropout_p, batches, slice(0, heads), row, slice(0, keys)) for row in spans], 2)
 
 
+def turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """The rotary embedding that pairs the two halves of the channels."""
+    first, second = x.double().chunk(2, -1)
+    return torch.cat([first * cos - second * sin, first * sin + second * cos], -1)
+
+
+def evenly_spaced(length: int, most: int, device: torch.device) -> Tensor:
+    """The indices at which a long output is checked, its first and last among them."""
+    return torch.linspace(0, length - 1, min(most, length), dtype=torch.float64).long().to(device)
+
+
 def relative_l1(out: Tensor, expected: Tensor) -> float:
     """sum|out - expected| / sum|expected|; zero where both are all zeros."""
     difference = (out.double() - expected).abs().sum()

@@ -3,7 +3,8 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from typing import TypeVar
+from functools import partial
+from typing import Generic, TypeVar
 
 import torch
 
@@ -15,6 +16,20 @@ FLUSH_BYTES = 256 << 20  # more than any card's L2 cache
 HOST_CALLS = 50  # few enough that the GPU's queue never fills and blocks the host
 
 
+class Replay(Generic[T]):
+    """A function, captured in a CUDA graph. Calling this replays it, and gives the tensors that it wrote."""
+
+    def __init__(self, function: Callable[[], T]) -> None:
+        self._function = function  # keeps alive the tensors that the graph reads
+        self._graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self._graph):
+            self._result = function()
+
+    def __call__(self) -> T:
+        self._graph.replay()
+        return self._result
+
+
 def time_calls(
     calls: Mapping[str, Callable[[], T]],
     device: torch.device,
@@ -22,14 +37,16 @@ def time_calls(
     rounds: int = ROUNDS,
     seconds: float = SECONDS,
     after_run: Callable[[str, T], None] = lambda name, result: None,
+    flush: bool = True,
 ) -> dict[str, float]:
     """Each function's median time for a whole call, in seconds. Each gets about `seconds`, and a call a round at least.
 
     A card at its power limit slows as it warms, and its clock follows what it has just run. So in every round each
     function gets a run of back-to-back calls, in a new order, so that none always follows the same one. `after_run`
-    is given the last result of every run.
+    is given the last result of every run. `flush` empties a GPU's L2 cache before each call.
     """
-    run = _run_on_gpu if device.type == "cuda" else _run_on_cpu
+    run: Callable[[Callable[[], T], int], tuple[list[float], T]]
+    run = partial(_run_on_gpu, flush=flush) if device.type == "cuda" else _run_on_cpu
     repeats = {}
     for name, call in calls.items():
         run(call, 1)  # may compile
@@ -77,13 +94,13 @@ def _run_on_cpu(call: Callable[[], T], repeats: int) -> tuple[list[float], T]:
     return times, result
 
 
-def _run_on_gpu(call: Callable[[], T], repeats: int) -> tuple[list[float], T]:
-    flush = torch.empty(FLUSH_BYTES // 4, dtype=torch.int32, device="cuda")
+def _run_on_gpu(call: Callable[[], T], repeats: int, flush: bool) -> tuple[list[float], T]:
+    filler = torch.empty(FLUSH_BYTES // 4 if flush else 0, dtype=torch.int32, device="cuda")
     events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(repeats)]
     results: list[T] = []
     for start, end in events:
         results.clear()  # or the call would have to allocate a second output
-        flush.zero_()
+        filler.zero_()
         start.record()
         results.append(call())
         end.record()
