@@ -18,6 +18,7 @@ FUNCTIONS = [
     pytest.param(getattr(getattr(compat, library), name), id=f"{library}.{name}", marks=[needs_fp8] * ("fp8" in name))
     for library, names in POSITIONAL.items()
     for name in names
+    if name not in ("flash_attn_with_kvcache", "apply_rotary_emb")  # test_compat_cache.py compiles these
 ]
 
 

@@ -58,7 +58,7 @@ def assert_gradients_right(out, want, leaves, limit=0.01):
         assert relative_l1(ours, theirs.double()) < limit
 
 
-VERSION_2 = [name for name in flash_attn.__all__ if name.startswith("flash_attn")]
+VERSION_2 = [name for name in flash_attn.__all__ if name.endswith("_func")]
 VERSION_2 += [pytest.param(name, marks=needs_fp8) for name in flash_attn_fp8.__all__]
 
 
@@ -239,13 +239,11 @@ def test_autocast_casts_qv_with_the_others(device):
 
 def test_what_cannot_be_honoured_raises_and_is_named(device):
     (q, k, v), (inputs, packing, _) = dense(device), packed(device)
-    one, table = torch.ones(3, 2, device=device), torch.zeros(3, 1, dtype=torch.int32, device=device)
+    one = torch.ones(3, 2, device=device)
     codes = [x.to(E4M3) for x in (q, k, v)]
     probs = {"dropout_p": 0.2, "return_attn_probs": True}
     windows = (-1, -1, -1), None, 3, (3, None), (2.5, 0), torch.tensor(3)
     for message, function, arguments, options in [
-        ("^block_table", flash_attn.flash_attn_varlen_func, inputs + packing, {"block_table": table}),
-        ("^block_table", flash_attn_fp8.flash_attn_varlen_fp8_func, inputs + packing, {"block_table": table}),
         ("^max_seqlen_k is 29", flash_attn.flash_attn_varlen_func, [*inputs, *packing[:3], 29], probs),
         ("^qkv has shape", flash_attn.flash_attn_qkvpacked_func, [torch.stack([k, v], 2)], {}),
         ("^kv has shape", flash_attn.flash_attn_varlen_kvpacked_func, [inputs[0], inputs[1], *packing], {}),

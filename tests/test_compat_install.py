@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from torch_attn_ops import compat
-from torch_attn_ops.compat import _install
+from torch_attn_ops.compat import _install, _passes
 
 from .cases import assert_same_bits
 from .test_compat_flash import dense
@@ -41,6 +41,10 @@ def _undone(monkeypatch):
         ("flash_attn", compat.flash_attn, "flash_attn_func"),
         ("flash_attn", compat.flash_attn_fp8, "flash_attn_fp8_func"),
         ("flash_attn.flash_attn_interface", compat.flash_attn, "flash_attn_varlen_func"),
+        ("flash_attn.flash_attn_interface", _passes, "_wrapped_flash_attn_forward"),
+        ("flash_attn.flash_attn_interface", _passes, "_wrapped_flash_attn_backward"),
+        ("flash_attn", compat.flash_attn, "flash_attn_with_kvcache"),
+        ("flash_attn.layers.rotary", compat.flash_attn, "apply_rotary_emb"),
         ("flash_attn.bert_padding", compat.flash_attn, "unpad_input"),
         ("flash_attn.flash_attn_triton", compat.flash_attn_triton, "flash_attn_func"),
         ("flash_attn_interface", compat.flash_attn_3, "flash_attn_func"),
@@ -93,10 +97,11 @@ def test_hosts_get_an_answer_to_each_of_their_questions(tmp_path):
     compat.install()
     assert metadata.version("sageattention").startswith("2.2.0")
     assert importlib.import_module("flash_attn").__version__ == "2.8.3"
+    assert metadata.version("flash_attn") == metadata.version("Flash-Attn") == "2.8.3+torch.attn.ops"
     with pytest.raises(metadata.PackageNotFoundError):
-        metadata.version("flash_attn")
+        metadata.version("sgl_kernel")
     owners = metadata.packages_distributions()
-    assert owners["flash_attn"] == ["torch-attn-ops-as-flash_attn"]
+    assert (owners["flash_attn"], owners["flash_attn_interface"]) == (["flash_attn"], ["flash_attn_3"])
     assert all(metadata.version(*owners[name]) for name in LIBRARIES)
     assert not list(metadata.distributions(path=[str(tmp_path)]))
 
@@ -121,4 +126,4 @@ def test_the_manuals_examples_run():
         scope.pop("out", None)
         exec(example, scope)
         assert scope["out"].isfinite().all()
-    assert len(examples) >= 4
+    assert len(examples) >= 5

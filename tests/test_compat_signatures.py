@@ -36,6 +36,15 @@ V3_VARLEN = QKV | PACKING | none("seqused_q seqused_k")
 SGL = (
     V3_START | SOFTCAP | {"num_splits": 1, "pack_gqa": None, "sm_margin": 0, "return_softmax_lse": False, "sinks": None}
 )
+CACHES, ROTARY = needed("q k_cache v_cache") | none("k v"), none("rotary_cos rotary_sin")
+PLACES = none("cache_seqlens cache_batch_idx cache_leftpad")
+V2_CACHE = CACHES | ROTARY | PLACES | none("block_table") | SOFTMAX | WINDOW | SOFTCAP | {"rotary_interleaved": True}
+V2_CACHE |= {"alibi_slopes": None, "num_splits": 0, "return_softmax_lse": False}
+V3_CACHE = CACHES | none("qv") | ROTARY | PLACES | none("page_table cu_seqlens_q cu_seqlens_k_new max_seqlen_q")
+V3_CACHE |= none("rotary_seqlens q_descale k_descale v_descale") | SOFTMAX | WINDOW
+V3_CACHE_END = SOFTCAP | {"rotary_interleaved": True, "scheduler_metadata": None, "num_splits": 0, "pack_gqa": None}
+V3_CACHE_END |= {"sm_margin": 0, "return_softmax_lse": False}
+APPLY_ROTARY = needed("x cos sin") | {"interleaved": False, "inplace": False, "seqlen_offsets": 0}
 
 # thu-ml/SageAttention 2.2.0. There q, k and v have no defaults, which the list form needs, and the FP8 entries'
 # pv_accum_dtype, which does nothing here, is "fp32+fp16" or "fp32+fp32".
@@ -58,6 +67,8 @@ POSITIONAL = {
         "flash_attn_varlen_func": QKV | PACKING | V2 | none("block_table"),
         "flash_attn_varlen_kvpacked_func": needed("q kv") | PACKING | V2,
         "flash_attn_varlen_qkvpacked_func": needed("qkv") | SHARED_PACKING | V2,
+        "flash_attn_with_kvcache": V2_CACHE,
+        "apply_rotary_emb": APPLY_ROTARY | none("cu_seqlens max_seqlen"),
         "index_first_axis": needed("input indices"),
         "pad_input": needed("hidden_states indices batch seqlen"),
         "unpad_input": needed("hidden_states attention_mask") | none("unused_mask"),
@@ -73,8 +84,15 @@ POSITIONAL = {
         "flash_attn_kvpacked_func": needed("q kv") | BIAS,
         "flash_attn_qkvpacked_func": needed("qkv") | BIAS,
     },
-    "flash_attn_3": {"flash_attn_func": QKV | V3, "flash_attn_varlen_func": V3_VARLEN | V3},
-    "sgl_kernel": {"flash_attn_varlen_func": V3_VARLEN | SGL},
+    "flash_attn_3": {
+        "flash_attn_func": QKV | V3,
+        "flash_attn_varlen_func": V3_VARLEN | V3,
+        "flash_attn_with_kvcache": V3_CACHE | {"attention_chunk": 0} | V3_CACHE_END,
+    },
+    "sgl_kernel": {
+        "flash_attn_varlen_func": V3_VARLEN | SGL,
+        "flash_attn_with_kvcache": V3_CACHE | V3_CACHE_END | none("sinks"),
+    },
     "sageattention": {
         "sageattn": SAGE | none("q") | CAUSAL | none("sm_scale") | LSE,
         "sageattn_varlen": QKV | PACKING | CAUSAL | none("sm_scale") | SMOOTH,
@@ -97,6 +115,7 @@ KEYWORD_ONLY = {
     "sageattention.sageattn_qk_int8_pv_fp8_cuda_sm90": MASKED,
     "sageattention.sageattn_qk_int8_pv_fp8_window_cuda": MASKED,
     "sgl_kernel.flash_attn_varlen_func": {"ver": 3},
+    "sgl_kernel.flash_attn_with_kvcache": {"ver": 3},
 }
 
 

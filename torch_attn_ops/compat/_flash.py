@@ -9,6 +9,7 @@ from torch import Tensor
 from .. import ops
 from ..meta.checks import MAX_HEAD_DIM
 from ..ops.probabilities import with_probabilities
+from ._cache import attend_to_cache
 
 Window = Sequence[int] | Tensor
 Options = dict[str, Any]
@@ -73,10 +74,14 @@ def version_2(
     fp8: Options | None = None,
 ) -> Any:
     """A FlashAttention 2 call. `tail` runs from dropout_p to deterministic; `fp8` picks that family, with descales."""
-    if block_table is not None:
-        raise NotImplementedError("block_table is given, but paged keys and values are not supported; it must be None")
     dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic = tail
     options = common(softmax_scale, causal, window_size, softcap)
+    if block_table is not None and packing is not None:
+        if dropout_p:
+            raise ValueError(f"dropout_p is {dropout_p}; it must be 0 with block_table, which is for inference")
+        return _paged(
+            inputs, packing[0], packing[1], block_table, return_attn_probs, alibi_slopes=alibi_slopes, **options
+        )
     options.update(fp8 or {}, dropout_p=dropout_p, alibi_slopes=alibi_slopes, deterministic=deterministic)
     if packing is not None:
         options.update(cu_seqlens_q=packing[0], cu_seqlens_k=packing[1])
@@ -90,7 +95,28 @@ def version_2(
     else:
         out, lse = attend(fp8 is not None, inputs, options, with_lse=True)
         probs = out.new_empty(0)
-    return out, lse.masked_fill(lse == -torch.inf, torch.inf), probs
+    return out, empty_rows_positive(lse), probs
+
+
+def _paged(
+    inputs: Sequence[Tensor], cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, table: Tensor, with_lse: bool, **options: Any
+) -> Any:
+    """Packed queries on pages of k and v. Only the differences of `cu_seqlens_k` mean anything."""
+    if cu_seqlens_k.shape != cu_seqlens_q.shape or cu_seqlens_k.ndim != 1:
+        raise ValueError(
+            f"cu_seqlens_k has shape {tuple(cu_seqlens_k.shape)} and cu_seqlens_q {tuple(cu_seqlens_q.shape)}; "
+            "both must be (batch + 1,)"
+        )
+    q, k, v = inputs
+    result = attend_to_cache(
+        q, k, v, cu_seqlens_k.diff(), with_lse, page_table=table, cu_seqlens_q=cu_seqlens_q, **options
+    )
+    return (result[0], empty_rows_positive(result[1]), result[0].new_empty(0)) if with_lse else result
+
+
+def empty_rows_positive(lse: Tensor) -> Tensor:
+    """In FlashAttention 2, the lse of a row that sees no key is +inf."""
+    return lse.masked_fill(lse == -torch.inf, torch.inf)
 
 
 def _size(name: str, size: int | Tensor | None) -> Any:

@@ -51,7 +51,10 @@ def flash_attn_varlen_fp8_func(
     window_size: Window = (-1, -1), softcap: float = 0.0, alibi_slopes: Tensor | None = None,
     deterministic: bool = False, return_attn_probs: bool = False, block_table: Tensor | None = None,
 ) -> Any:  # fmt: skip
-    """`flash_attn_varlen_func` with both products in FP8."""
+    """`flash_attn_varlen_func` with both products in FP8.
+
+    With `block_table` the pages are read as they are stored, float or `float8_e4m3fn`, and nothing is quantized.
+    """
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
     packing = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     return version_2((q, k, v), tail, return_attn_probs, packing=packing, block_table=block_table, fp8={})
