@@ -62,12 +62,13 @@ def read_part(
             gain = tl.rsqrt(squares / cut.SIZE + source.eps)
         wide = _normalized(wide, gain, source, head, columns, cut.SIZE)
         if source.rotary is not None:
-            rotary, partners = source.rotary, None
-            if not rotary.INTERLEAVED:
-                partners = load_partners(row_pointers(source.x, head, row, ROWS), exists, columns, rotary.PAIRS)
-                partners = _normalized(partners, gain, source, head, _partner(columns, rotary.PAIRS), cut.SIZE)
-            cos, sin = row_pointers(rotary.cos, head, row, ROWS), row_pointers(rotary.sin, head, row, ROWS)
-            wide = turned(wide, partners, rotary, cos, sin, exists, column)
+            partners = None
+            if not source.rotary.INTERLEAVED:
+                partners = load_partners(row_pointers(source.x, head, row, ROWS), exists, columns, source.rotary.PAIRS)
+                partners = _normalized(partners, gain, source, head, _partner(columns, source.rotary.PAIRS), cut.SIZE)
+            cos = row_pointers(source.rotary.cos, head, row, ROWS)
+            sin = row_pointers(source.rotary.sin, head, row, ROWS)
+            wide = turned(wide, partners, source.rotary, cos, sin, exists, column)
         tile = tl.where(exists & (columns < cut.SIZE), wide, 0.0).to(tile.dtype)
     return tile
 
