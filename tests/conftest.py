@@ -79,14 +79,14 @@ def backends_run(monkeypatch):
 
     def watch(name, entry, has_work):
         module = importlib.import_module(f"torch_attn_ops.backends.{name}")
-        serve = getattr(module, entry, None)
+        serve = getattr(module, entry)
 
         def watched(call, device, tensors, out, *lse):
             if has_work(call, tensors, out):
                 names.append(name)
             serve(call, device, tensors, out, *lse)
 
-        monkeypatch.setattr(module, entry, watched, raising=False)
+        monkeypatch.setattr(module, entry, watched)
 
     def attends(call, tensors, out):
         return call.batch and call.k_len and out.numel()
@@ -119,9 +119,17 @@ def precision(request):
 @pytest.fixture
 def poisoned_allocations():
     """In deterministic mode torch fills new memory with NaN, or with the largest integer."""
-    torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.set_deterministic_debug_mode("warn")  # use_deterministic_algorithms would spend seconds importing Inductor
     assert torch.empty(1).isnan().all()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*[Dd]eterministic")
         yield
-    torch.use_deterministic_algorithms(False)
+    torch.set_deterministic_debug_mode("default")
+
+
+@pytest.fixture
+def unchecked(monkeypatch, device):
+    """As on a GPU, where nothing reads the lengths before the back end does."""
+    monkeypatch.delenv("TORCH_ATTN_OPS_CHECK", raising=False)
+    if device.type == "cpu":
+        monkeypatch.setattr("torch_attn_ops.meta.lengths._may_read", lambda device: False)

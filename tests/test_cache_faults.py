@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from torch_attn_ops import kvcache, kvcache_with_lse
-from torch_attn_ops.meta import lengths
 
 from .cache_cases import EVERY_FEATURE, LONG, SHORT, assert_unchanged, case, check, interpreting_short, short_and_long
 from .cache_oracle import bits
@@ -68,14 +67,6 @@ def checked(monkeypatch):
     monkeypatch.setenv("TORCH_ATTN_OPS_CHECK", "1")
 
 
-@pytest.fixture
-def unchecked(monkeypatch, device):
-    """As on a GPU, where nothing reads the lengths before the back end does."""
-    monkeypatch.delenv("TORCH_ATTN_OPS_CHECK", raising=False)
-    if device.type == "cpu":
-        monkeypatch.setattr(lengths, "_may_read", lambda device: False)
-
-
 def assert_refused(arguments, backend, name):
     before = copy.deepcopy(arguments)
     with pytest.raises(ValueError, match=name):
@@ -133,9 +124,10 @@ def test_queries_or_new_keys_alone_can_outrun_the_rotary(backend, device, querie
 
 @pytest.mark.usefixtures("unchecked")
 @interpreting_short
-def test_a_faulty_sequence_that_sees_no_key_is_still_nan(backend, device, queries):
-    arguments = sound(device, "paged", queries, queries)
-    arguments["cache_leftpad"][1] = CAPACITY
+@pytest.mark.parametrize("leftpad", [CAPACITY, uninterpreted(CACHED[1] + 2 * PAGE)], ids=["no key", "later keys"])
+def test_a_bad_page_for_new_keys_is_a_fault_though_no_query_sees_them(backend, device, leftpad, queries):
+    arguments = sound(device, "paged", queries, 3 * PAGE)
+    arguments["cache_leftpad"][1] = leftpad
     arguments["page_table"][arguments["cache_batch_idx"][1], CACHED[1] // PAGE] = -1
     check(arguments, backend, faulty=[1])
 

@@ -55,7 +55,7 @@ def test_qv_with_512_channels(backend, device, queries):
 
 
 @pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
-@pytest.mark.parametrize("queries", [1, 17, *map(uninterpreted, (2, 5, 64, 65, 128, 129, 300))])
+@pytest.mark.parametrize("queries", [1, 17, *map(uninterpreted, (2, 5, 32, 33, 64, 65, 96, 97, 128, 129, 300))])
 def test_query_lengths(backend, device, queries, packed):
     counts = [queries] * 3 if packed else queries
     check(case(device, CACHED, counts, counts, **PAGED), backend)

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from torch_attn_ops import rotary
-from torch_attn_ops.meta import lengths
 
 from . import cache_oracle
 from .cache_cases import assert_rounded, rotary_tables
@@ -26,12 +25,6 @@ def check(x, cos, sin, backend, **options):
     assert_rounded(out, cache_oracle.rotary(x, cos, sin, **options))
     assert torch.equal(bits(x), bits(before))
     return out
-
-
-@pytest.fixture
-def unchecked(monkeypatch):
-    """As on a GPU, where nothing reads the positions before the back end does."""
-    monkeypatch.setattr(lengths, "_may_read", lambda device: False)
 
 
 @pytest.mark.parametrize(("interleaved", "turned"), [(False, [-3, 2, 1, 4, 5, 6]), (True, [-2, 1, 3, 4, 5, 6])])
@@ -97,7 +90,6 @@ def test_views_give_the_same_bits(backend, device):
         assert_same_bits(rotary(*map(view, given), backend=backend), want)
 
 
-@pytest.mark.usefixtures("unchecked")
 def test_positions_that_the_tables_lack_give_nan(backend, device):
     tables = [surrounded(table, 0.5)[1] for table in rotary_tables(device, 10, 32)]
     offsets = torch.tensor([4, 5, -1, 2**31 - 1, -(2**31), 2**32], device=device)
