@@ -1,6 +1,7 @@
 """Makes docs/support.md from the back ends' own refusals. `python -m tests.support_table` rewrites the page."""
 
 import dataclasses
+import functools
 import itertools
 import os
 from pathlib import Path
@@ -8,12 +9,15 @@ from unittest import mock
 
 import torch
 
-from torch_attn_ops import flash, fp8, quantize_k, quantize_q, quantize_v, sage, sage_staged
+from torch_attn_ops import flash, fp8, kvcache, quantize_k, quantize_q, quantize_v, rotary, sage, sage_staged
 from torch_attn_ops.backends.limits import MAX_LENGTH
 from torch_attn_ops.backends.triton import availability
 from torch_attn_ops.dispatch.choice import backend_named
+from torch_attn_ops.meta.cache import CacheCall
 from torch_attn_ops.meta.call import BACKENDS, Call
 from torch_attn_ops.meta.device import Capabilities
+from torch_attn_ops.meta.rotary import Rotary
+from torch_attn_ops.meta.staging import Staging
 from torch_attn_ops.ops.public import PUBLIC
 
 PAGE = Path(__file__).parents[1] / "docs" / "support.md"
@@ -23,6 +27,7 @@ CARDS = {"CPU": Capabilities(torch.device("cpu"), "CPU")} | {
     f"sm{arch}": Capabilities(torch.device("cuda", 0), "", arch, 100, kb << 10, nvrtc_fault=None, capture_fault=None)
     for arch, kb in SHARED_KB.items()
 }
+REFUSALS = {Call: "refusals", Staging: "staging_refusals", CacheCall: "cache_refusals", Rotary: "rotary_refusals"}
 
 INTRODUCTION = f"""\
 # Support
@@ -30,9 +35,14 @@ INTRODUCTION = f"""\
 Which cards each back end serves a feature on. A call goes to the first back end, from the left, that serves all that it
 uses. `explain` answers for one call on your machine. [Benchmarks](benchmarks.md#cards) says which cards have been run.
 
-The table comes from asking the back ends about {", ".join(CARDS)}. It takes NVRTC and
+The tables come from asking the back ends about {", ".join(CARDS)}. They take NVRTC and
 Triton to be working. Each row is a bf16 forward at head size 128, but for what it names. The backward always runs on
 `torch`. `python -m tests.support_table` rewrites this page.
+"""
+CACHE_HEADING = """\
+## KV cache
+
+`auto` also passes `cuda` over for [caches](kvcache.md) whose rows are not dense and 16-byte aligned.
 """
 
 
@@ -49,6 +59,7 @@ def job(op, inputs, **options):
     return PUBLIC[op].rehearse(inputs, options)
 
 
+@functools.cache
 def features():
     """Each row's name, and the calls that a back end must all serve."""
     plain, lengths = qkv(), empty(1, dtype=torch.int32)
@@ -98,9 +109,56 @@ def features():
     }
 
 
+@functools.cache
+def cache_features():
+    """The same for `kvcache` and `rotary`."""
+    e4m3, lengths, bounds = torch.float8_e4m3fn, empty(1, dtype=torch.int32), empty(2, dtype=torch.int32)
+
+    def cached(dim=128, value_dim=None, dtype=torch.bfloat16, cache_dtype=None, slots=256, packed=False, **options):
+        tokens, caches = qkv(dim, value_dim, dtype, 1), qkv(dim, value_dim, cache_dtype or dtype, slots)
+        if packed:
+            tokens = {name: x[0].transpose(0, 1) for name, x in tokens.items()}
+            options |= {"cu_seqlens_q": bounds, "cu_seqlens_k_new": bounds}
+        inputs = {"q": tokens.pop("q"), "k_cache": caches["k"], "v_cache": caches["v"], "cache_seqlens": lengths}
+        return job(kvcache, inputs, **tokens, **options)
+
+    def turned(*dims):
+        jobs = []
+        for dim, style in itertools.product(dims, (False, True)):
+            table = empty(256, dim // 2)
+            jobs.append(cached(rotary_cos=table, rotary_sin=table, rotary_interleaved=style))
+            jobs.append(job(rotary, {"x": qkv()["q"], "cos": table, "sin": table}, interleaved=style))
+        return jobs
+
+    def sized(step, *short_by, **how):
+        return [cached(dim - less, **how) for dim in range(step, 577, step) for less in short_by]
+
+    descales = dict.fromkeys(("q_descale", "k_descale", "v_descale"), empty(1, 4))
+    scores = {"window_size": [64, 0], "softcap": 30.0, "alibi_slopes": empty(4), "sinks": empty(4)}
+    return {
+        "`kvcache`, flat, with new keys": [cached()],
+        "Pages of any size": [cached(slots=n, page_table=empty(1, 8, dtype=torch.int32)) for n in (1, 3, 16, 256)],
+        "`cache_batch_idx`, `cache_leftpad`": [cached(cache_batch_idx=lengths, cache_leftpad=lengths)],
+        "Packed queries and new keys": [cached(packed=True)],
+        "Causal, windows, softcap, ALiBi, sinks": [cached(is_causal=True, **scores)],
+        "`num_splits`": [cached(num_splits=n) for n in (1, 8)],
+        "`qv`: 64/256, 64/512": [cached(64, dim, qv=qkv(dim, tokens=1)["q"]) for dim in (256, 512)],
+        **{f"fp{bits}": [cached(dtype=getattr(torch, f"float{bits}"))] for bits in (16, 32, 64)},
+        "Head sizes up to 576 that are multiples of 8": sized(8, 0),
+        "Other head sizes": sized(8, 1),
+        "FP8 caches, with 16-bit or FP8 q and new keys": [
+            cached(dtype=dtype, cache_dtype=e4m3, **descales) for dtype in (torch.float16, torch.bfloat16, e4m3)
+        ],
+        "FP8 caches, head sizes that are multiples of 16": sized(16, 0, cache_dtype=e4m3),
+        "FP8 caches, other head sizes": sized(16, 1, 8, cache_dtype=e4m3),
+        "A rotary of 16n channels, in `kvcache` or as `rotary`": turned(*range(16, 129, 16)),
+        "Any other rotary": turned(*(dim for dim in range(2, 129, 2) if dim % 16)),
+    }
+
+
 def serves(backend, work, card):
     module = backend_named(backend)
-    refusals = module.refusals if isinstance(work, Call) else module.staging_refusals
+    refusals = getattr(module, REFUSALS[type(work)])
     return not refusals(dataclasses.replace(work, device=card.device), card)
 
 
@@ -113,12 +171,16 @@ def cell(backend, jobs):
     return ", ".join(run[0] if len(run) == 1 else f"{run[0]} to {run[-1]}" for run in runs) or "none"
 
 
-def page():
+def table(named_jobs):
     rows = [["Feature", *(f"`{backend}`" for backend in BACKENDS)], ["---"] * (1 + len(BACKENDS))]
     with mock.patch.object(availability, "_start_fault", return_value=None), mock.patch.dict(os.environ):
         os.environ.pop("TRITON_INTERPRET", None)
-        rows += [[name, *(cell(backend, jobs) for backend in BACKENDS)] for name, jobs in features().items()]
-    return INTRODUCTION + "\n" + "".join(f"| {' | '.join(row)} |\n" for row in rows)
+        rows += [[name, *(cell(backend, jobs) for backend in BACKENDS)] for name, jobs in named_jobs.items()]
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def page():
+    return "\n".join([INTRODUCTION, "## Attention\n", table(features()), CACHE_HEADING, table(cache_features())])
 
 
 if __name__ == "__main__":
