@@ -1,7 +1,7 @@
 """Times a call on a KV cache as a server makes it: replayed from a CUDA graph, on a cache that L2 does not hold."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -94,7 +94,7 @@ def compare_row(
     return DecodeComparison(row.workload, row.target, speedup, results, faults)
 
 
-def _prepare(makers: dict[str, Callable[[], _Runner]]) -> tuple[dict[str, _Runner], dict[str, str]]:
+def _prepare(makers: Mapping[str, Callable[[], _Runner]]) -> tuple[dict[str, _Runner], dict[str, str]]:
     runners, faults = {}, {}
     for name, make in makers.items():
         try:
