@@ -6,10 +6,13 @@ import re
 import pytest
 import torch
 
+from torch_attn_ops import explain, kvcache
 from torch_attn_ops.backends.cuda.variants import (
+    Append,
     MaskKind,
     Probe,
     Summarize,
+    decode_variant,
     forward_variant,
     quantize_variant,
     staging_variant,
@@ -22,12 +25,20 @@ from .cases import dense_call
 pytest.importorskip("cuda.bindings")
 
 E4M3 = {"dtype": torch.float8_e4m3fn}
+FP8_CACHE = {"cache_dtype": torch.float8_e4m3fn}
+QV = {"options": frozenset({"qv"})}
 ALIBI = {"options": frozenset({"alibi_slopes"})}
 
 
 def call_of(precision, dim, value_dim=None, **changes):
     q = torch.empty(1, 1, 1, dim, dtype=torch.bfloat16)
     return dataclasses.replace(dense_call(q, q, precision), value_dim=value_dim or dim, **changes)
+
+
+def cache_call_of(dim, value_dim=None, **changes):
+    q = torch.empty(1, 1, 1, dim, dtype=torch.bfloat16)
+    call = explain(kvcache, q, q, q, torch.zeros(1, dtype=torch.int32)).call
+    return dataclasses.replace(call, value_dim=value_dim or dim, **changes)
 
 
 def assert_compiles_cleanly(variant, kernels=1):
@@ -115,6 +126,43 @@ def test_quantize(call, shares):
 def test_staging_with_norm_and_rotary(role, interleaved):
     staging = Staging(role, torch.device("cpu"), torch.bfloat16, 1, 1, 1, 128, 1e-6, 64, interleaved, "cuda")
     assert_compiles_cleanly(staging_variant(staging, shares=False), kernels=2)
+
+
+@pytest.mark.parametrize(
+    ("dims", "changes"),
+    [
+        ((128,), {}),
+        ((128,), FP8_CACHE),
+        ((128,), {"heads": 64}),
+        ((72,), {"heads": 32, "dtype": torch.float16, "cache_dtype": torch.float16}),
+        ((256,), {"heads": 64, "softcap": 30.0, **ALIBI, **FP8_CACHE}),
+        ((64, 512), {"heads": 16, **QV}),
+        ((64, 256), {"heads": 128, **QV, **FP8_CACHE}),
+        ((576, 512), {"heads": 128}),
+        ((576,), {"heads": 128, **QV}),
+    ],
+    ids=str,
+)
+def test_decoding(dims, changes):
+    assert_compiles_cleanly(decode_variant(cache_call_of(*dims, **changes)), kernels=2)
+
+
+@pytest.mark.parametrize(("dim", "changes"), [(128, {}), (128, {"layout": "packed", **FP8_CACHE}), (256, {})], ids=str)
+def test_the_forward_loop_over_a_cache(dim, changes):
+    assert_forward_compiles(cache_call_of(dim, **changes))
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        Append("bf16", "bf16", "bf16", "fp32", interleaved=False),
+        Append("fp16", "fp16", "e4m3", "e5m2", interleaved=True),
+        Append("bf16", "e4m3", "e4m3", "none", interleaved=False),
+    ],
+    ids=str,
+)
+def test_appending(variant):
+    assert_compiles_cleanly(variant, kernels=2)
 
 
 @pytest.mark.parametrize("arch", [75, 80, 89, 90])

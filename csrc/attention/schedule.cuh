@@ -56,7 +56,8 @@ struct Schedule {
     const int sequence = problem.queries.sequence_of<TILE_QUERIES>(job / heads - 1);
     const int first_slot = problem.queries.first_slot<TILE_QUERIES>(sequence);
     const u32 ranks = problem.queries.first_slot<TILE_QUERIES>(sequence + 1) - first_slot;
-    return tile_within(problem, sequence, ranks, problem.keys.span<true>(sequence).length, job - (first_slot + 1) * heads);
+    const u32 keys = problem.keys.span<true>(sequence).length;
+    return tile_within(problem, sequence, ranks, keys, job - (first_slot + 1) * heads);
   }
 
   // `job` counts from the sequence's first.

@@ -8,7 +8,9 @@ struct HeadTable {
   const float* data;
   i64 batch_stride, head_stride;
 
-  DEVICE float at(int sequence, int head) const { return data ? data[sequence * batch_stride + head * head_stride] : 1; }
+  DEVICE float at(int sequence, int head) const {
+    return data ? data[sequence * batch_stride + head * head_stride] : 1;
+  }
 };
 
 struct Terms {

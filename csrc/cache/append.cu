@@ -21,8 +21,8 @@ DEVICE void store_token(const AppendParams& p, Token token) {
   const CachedSequence sequence = p.cache.sequence(p.problem, token.sequence);
   if (sequence.faulty) return;
   const Slot slot = p.cache.slot(sequence.row, sequence.first_new + token.index, true);
-  const int begin = min(sequence.keys.start, sequence.first_new), end = sequence.keys.start + sequence.keys.length;
-  if (__syncthreads_or(p.cache.has_bad_page<THREADS, 8>(sequence.row, begin, end, threadIdx.x))) return;
+  const bool bad = p.cache.has_bad_page<THREADS, 8>(sequence.row, sequence.first_used(), sequence.end(), threadIdx.x);
+  if (__syncthreads_or(bad)) return;
 
   const u32 position = p.cache.rotary_starts ? p.cache.rotary_starts[token.sequence] + token.index : 0;
   const u32 key_pieces = p.k.data ? p.problem.head_dim / 8 : 0;

@@ -10,6 +10,7 @@
 #include "cache/products.cuh"
 
 constexpr int WARPS = Config::row_warps * Config::slices, ITEM_BYTES = bytes_of(Config::cache_type);
+constexpr int STARTING_TILES = 1;
 // The channels that are computed with.
 constexpr int KEY_DIM = 32 * ceil_div(Config::head_dim, 32);
 constexpr int SLICE = 32 * ceil_div(Config::value_dim, 32 * Config::slices), VALUE_DIM = SLICE * Config::slices;
@@ -32,7 +33,7 @@ struct Run {
   const int warp = WARPS > 1 ? uniform(threadIdx.x / 32) : 0;
   const int warp_row = warp / Config::slices * 16, slice = warp % Config::slices;
   const u32 rows = sequence.queries.length * p.group.value - first_row;  // from the tile's first to the sequence's last
-  bool faulty = sequence.faulty;
+  bool faulty = sequence.faulty | has_bad_unseen_page();
   RowSoftmax softmax;
   ValueSums<SLICE> sums;
 
@@ -40,8 +41,8 @@ struct Run {
   DEVICE void attend() {
     if (first_tile >= end_tile) return;
     Slot next = slot(first_tile);
-    load_queries();
-    Rules rules = make_rules();
+    await_previous_grid();
+    Rules rules{sequence};
     _Pragma("unroll 1") for (int tile = first_tile - Config::stages, stage = 0; tile < end_tile; ++tile) {
       if (tile >= first_tile) {
         await_copies<Config::stages - 1>(), __syncthreads();
@@ -53,6 +54,7 @@ struct Run {
       const Slot due = next;
       next = slot(tile + Config::stages + 1);
       if (tile + Config::stages < end_tile) load(due, stage);
+      if (tile == first_tile - Config::stages) load_queries(), set(rules);
       commit_copies();
       stage = stage == Config::stages - 1 ? 0 : stage + 1;
     }
@@ -64,8 +66,8 @@ struct Run {
       const u32 row = quad() + 8 * r;
       const float total = sum_over<4>(softmax.sum[r]) + poison;
       if (warp_row + row >= rows) continue;
-      const i64 piece = starts_row ? p.first_piece(p.problem.queries.flat(index, sequence.queries) + query(row), head(row))
-                                   : p.later_piece(worker, kv_head, warp_row + row);
+      const i64 token = p.problem.queries.flat(index, sequence.queries) + query(row);
+      const i64 piece = starts_row ? p.first_piece(token, head(row)) : p.later_piece(worker, kv_head, warp_row + row);
       if (slice == 0 && quad_lane() == 0) p.notes[piece] = {softmax.top[r], total, worker, followers};
       sums.store(p.sums + piece * Config::value_dim + slice * SLICE, r, Config::value_dim - slice * SLICE);
     }
@@ -99,21 +101,25 @@ struct Run {
   DEVICE int query(u32 row) const { return min((first_row + warp_row + row) / p.group, sequence.queries.length - 1u); }
   DEVICE int head(u32 row) const { return kv_head * p.group.value + (first_row + warp_row + row) % p.group; }
 
-  DEVICE Rules make_rules() const {
-    Rules rules{sequence, {query(quad()), query(quad() + 8)}, sequence.key_tiles<TILE_KEYS>(query(0), query(15) + 1)};
+  DEVICE void set(Rules& rules) const {
+    rules.tiles = sequence.key_tiles<TILE_KEYS>(query(0), query(15) + 1);
     auto descale = [&](const HeadTable& table) { return FP8_CACHE ? table.at(index, kv_head) : 1; };
     const float scale = p.problem.scale * descale(p.terms.q_descale);
     UNROLL for (int r = 0; r < 2; ++r) {
-      rules.key_factor[r] = scale * descale(p.terms.k_descale);
+      rules.query[r] = query(quad() + 8 * r), rules.key_factor[r] = scale * descale(p.terms.k_descale);
       if constexpr (Config::qv) rules.value_factor[r] = scale * descale(p.terms.v_descale);
       if constexpr (Config::alibi) rules.slope[r] = p.terms.slopes.at(index, head(quad() + 8 * r));
     }
-    return rules;
   }
 
   DEVICE void match_queries(Rules& rules) const {
     match_fp8_keys<KEY_DIM>(shared.queries, warp_row, slice == 0, rules.key_factor);
     if constexpr (Config::qv) match_fp8_keys<VALUE_DIM>(shared.value_queries, warp_row, slice == 0, rules.value_factor);
+  }
+
+  // The other pages are checked as they are read.
+  DEVICE bool has_bad_unseen_page() const {
+    return p.cache.has_bad_page<32, 1>(sequence.row, sequence.first_used(), sequence.keys.start, lane());
   }
 
   // Of the lane's own key.
@@ -134,7 +140,8 @@ struct Run {
 
   DEVICE void load(Slot slot, int stage) {
     auto fetch = [&](auto& tile, const Rows& cache, int dim) {
-      gather<TILE_KEYS, WARPS>(tile, 0, warp).start(p.cache.address(cache, kv_head, slot), ITEM_BYTES * dim);
+      const char* own = p.cache.address(cache, kv_head, slot);
+      gather<TILE_KEYS, WARPS>(tile, 0, warp).template start<16, true>(own, ITEM_BYTES * dim);
     };
     faulty |= p.cache.is_bad(slot);
     fetch(shared.keys[stage], p.cache.k, Config::head_dim);
@@ -145,7 +152,7 @@ struct Run {
     // Only the softmax's general way suits a negative scale.
     const bool positive = rules.key_factor[0] >= 0 & rules.key_factor[1] >= 0;
     const TileMask mask{rules, number * TILE_KEYS, rules.tiles.is_whole(number) && positive};
-    const u32 own = threadIdx.x % 32;
+    const u32 own = lane();
     float products[RowSoftmax::SCORES] = {}, factor[2] = {rules.key_factor[0], rules.key_factor[1]};
     add_scores<KEY_DIM>(products, shared.queries, warp_row, shared.keys[stage], own);
     if constexpr (Config::qv) {
@@ -169,23 +176,39 @@ struct Run {
   }
 };
 
-// A sequence's work is a stint for each tile of its rows. A stint is counted in key tiles, and starts with a few that
-// stand for the time that starting takes.
+// A sequence's work is a stint for each tile of its rows. A stint is counted in key tiles, after STARTING_TILES that
+// stand for the time that starting takes. So even a stint with no keys has a worker.
 struct Stints {
   u32 count, length;
 
-  DEVICE Stints(const DecodeParams& p, const Sequence& sequence)
-      : count(sequence.queries.length < p.cache.long_queries ? ceil_div(sequence.queries.length * p.group.value, TILE_ROWS) : 0),
-        length(Config::starting_tiles + ceil_div(sequence.keys.length, TILE_KEYS)) {}
+  DEVICE Stints(const DecodeParams& p, const Sequence& sequence) {
+    const int queries = sequence.queries.length;
+    count = queries < p.cache.long_queries ? ceil_div(queries * p.group.value, TILE_ROWS) : 0;
+    length = STARTING_TILES + ceil_div(sequence.keys.length, TILE_KEYS);
+  }
 };
+
+// Finding a share and starting on it takes two microseconds. Meanwhile memory can deliver tiles that some worker will
+// want: the first of each sequence.
+DEVICE void warm_up(const DecodeParams& p, u32 worker, int kv_head) {
+  const CachedSequence sequence = p.cache.sequence(p.problem, worker % p.batch);
+  const int key = worker / p.batch * TILE_KEYS + lane();
+  const Slot slot = p.cache.slot(sequence.row, sequence.keys.start + key, key < sequence.keys.length);
+  if (const char* row = p.cache.address(p.cache.k, kv_head, slot)) {
+    prefetch<Config::head_dim * ITEM_BYTES>(row);
+    prefetch<Config::value_dim * ITEM_BYTES>(p.cache.address(p.cache.v, kv_head, slot));
+  }
+}
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, Config::blocks)
 attn_decode(const __grid_constant__ DecodeParams p) {
   extern __shared__ __align__(1024) char memory[];
-  static_assert(sizeof(DecodeStorage) - (Config::qv ? 0 : sizeof(DecodeStorage::value_queries)) == Config::shared_bytes);
+  static_assert(sizeof(DecodeStorage) == Config::shared_bytes + !Config::qv * sizeof(DecodeStorage::value_queries));
   auto& shared = *reinterpret_cast<DecodeStorage*>(memory);
   const int worker = blockIdx.x / p.kv_heads, kv_head = blockIdx.x % p.kv_heads;
-  await_previous_grid(), let_next_grid_start();
+  if (!p.follows_append) await_previous_grid();
+  let_next_grid_start();
+  if (threadIdx.x < 32) warm_up(p, worker, kv_head);
 
   auto cost = [&](int index) {
     const Stints stints(p, p.cache.sequence(p.problem, index));
@@ -202,7 +225,7 @@ attn_decode(const __grid_constant__ DecodeParams p) {
       // Unless stints may be split, each goes to the worker in whose share it starts.
       const u32 own = min(u64(stints.length - at), left), end = p.splits ? at + own : stints.length;
       if (p.splits || at == 0) {
-        const int first_tile = max(int(at) - Config::starting_tiles, 0), end_tile = end - Config::starting_tiles;
+        const int first_tile = max(int(at) - STARTING_TILES, 0), end_tile = end - STARTING_TILES;
         Run run{p, shared, sequence, index, kv_head, stint * TILE_ROWS, first_tile, end_tile};
         run.attend();
         run.store(at == 0, worker, (stints.length - end + share - 1) / share);
@@ -210,4 +233,5 @@ attn_decode(const __grid_constant__ DecodeParams p) {
       left -= own, at = 0;
     }
   }
+  await_previous_grid();  // or this grid could end before it
 }

@@ -13,14 +13,14 @@ struct Gather {
 
   // Lane l has the address of row l. A null row arrives as zeros, and so does whatever follows a row's `bytes`.
   // Each 16 bytes of the tile get PIECE_BYTES.
-  template <int PIECE_BYTES = 16>
+  template <int PIECE_BYTES = 16, bool ONCE = false>
   DEVICE void start(const char* own_row, int bytes) const {
     for_each_run([&](u32 row, u32 column) {
       const u64 source = __shfl_sync(WHOLE_WARP, u64(own_row), row);
       const char* first = reinterpret_cast<const char*>(source) + PIECE_BYTES * column;
       UNROLL for (int piece = 0; piece < Tile::PANELS * LANES; piece += LANES) {
         const bool valid = (source != 0) & (PIECE_BYTES * (piece + column) < bytes);
-        copy_or_clear<PIECE_BYTES>(place(row, column, piece), first + PIECE_BYTES * piece, valid);
+        copy_or_clear<PIECE_BYTES, ONCE>(place(row, column, piece), first + PIECE_BYTES * piece, valid);
       }
     });
   }
@@ -41,7 +41,8 @@ struct Gather {
  private:
   // The swizzle repeats every eight rows. Spelt out, that leaves the compiler two addresses and constant offsets.
   DEVICE char* place(u32 row, u32 column, int piece) const {
-    return tile.piece(row % 8, column) + (first_row + row / 8 * 8) * Tile::SPAN + piece / LANES * sizeof(tile.panels[0]);
+    constexpr int PANEL_BYTES = sizeof(tile.panels[0]);
+    return tile.piece(row % 8, column) + (first_row + row / 8 * 8) * Tile::SPAN + piece / LANES * PANEL_BYTES;
   }
 
   template <class Action>

@@ -1,4 +1,4 @@
-// Joins the pieces of each row, and writes the output. A thread takes four channels.
+// Joins the pieces of each row, and writes the output. A thread takes four channels of some of a row's pieces.
 #pragma once
 #include "attention/output.cuh"
 #include "cache/pieces.cuh"
@@ -8,7 +8,7 @@ constexpr int MERGE_THREADS = 256;
 
 // Tops and totals stay apart: for scores far from zero, an lse has too few bits to weigh the pieces by.
 struct Partial {
-  float top = -infinity(), total = 0, sum[4] = {};
+  float top, total, sum[4];
 
   static DEVICE Partial read(const PieceNote* note, const float* sums, bool exists) {
     const float2 n = exists ? *reinterpret_cast<const float2*>(note) : float2{-infinity(), 0};
@@ -16,67 +16,95 @@ struct Partial {
     return {n.x, n.y, {x.x, x.y, x.z, x.w}};
   }
 
-  DEVICE Partial from_lane(int distance) const {
-    auto traded = [&](float x) { return __shfl_xor_sync(WHOLE_WARP, x, distance); };
-    return {traded(top), traded(total), {traded(sum[0]), traded(sum[1]), traded(sum[2]), traded(sum[3])}};
+  template <int COUNT>
+  DEVICE void join(const Partial (&others)[COUNT]) {
+    float highest = top;
+    UNROLL for (const Partial& other : others) highest = fmaxf(highest, other.top);
+    raise_to(highest);
+    UNROLL for (const Partial& other : others) {
+      const float decay = RowSoftmax{{top}}.decay_since(0, other.top);
+      total = fmaf(other.total, decay, total);
+      UNROLL for (int c = 0; c < 4; ++c) sum[c] = fmaf(other.sum[c], decay, sum[c]);
+    }
   }
 
-  DEVICE void join(const Partial& other) {
-    const RowSoftmax both{{fmaxf(top, other.top)}};
-    const float own = both.decay_since(0, top), others = both.decay_since(0, other.top);
-    top = both.top[0], total = fmaf(total, own, other.total * others);
-    UNROLL for (int c = 0; c < 4; ++c) sum[c] = fmaf(sum[c], own, other.sum[c] * others);
+  // With those of the adjacent lanes. For the whole warp.
+  DEVICE void join_lanes(int lanes) {
+    float highest = top;
+    for (int step = 1; step < lanes; step *= 2) highest = fmaxf(highest, __shfl_xor_sync(WHOLE_WARP, highest, step));
+    raise_to(highest);
+    for (int step = 1; step < lanes; step *= 2) {
+      total += __shfl_xor_sync(WHOLE_WARP, total, step);
+      UNROLL for (float& x : sum) x += __shfl_xor_sync(WHOLE_WARP, x, step);
+    }
+  }
+
+ private:
+  DEVICE void raise_to(float highest) {
+    const float decay = RowSoftmax{{highest}}.decay_since(0, top);
+    top = highest, total *= decay;
+    UNROLL for (float& x : sum) x *= decay;
   }
 };
 
-// One sharer's part of a row's pieces.
-DEVICE Partial collect(const DecodeParams& p, i64 flat_token, Token token, u32 head, int channel, int sharer) {
-  constexpr int AT_ONCE = 6;
+// For the whole warp; `index` counts the threads that a token needs. What follows the wait for the pieces adds to the
+// time of the call, so all that does not depend on them comes first.
+DEVICE void merge(const DecodeParams& p, u32 flat_token, Token token, u32 index) {
+  constexpr u32 QUADS = Config::value_dim / 4, AT_ONCE = 6;
+  const u32 sharers = p.sharers.value, sharer = index % p.sharers, channel = index / p.sharers % QUADS * 4;
+  const bool exists = index / p.sharers / QUADS < p.problem.heads, has_pieces = exists && token.is_used;
+  const u32 head = exists ? index / p.sharers / QUADS : 0, kv_head = head / p.group;
   const i64 first = p.first_piece(flat_token, head);
-  const PieceNote note = p.notes[first];
-  Partial joined = Partial::read(p.notes + first, p.sums + first * Config::value_dim + channel, sharer == 0);
-  const u32 kv_head = head / p.group, row = token.index * p.group.value + head % p.group, sharers = p.sharers.value;
-  const u32 stride = sharers * p.problem.kv_heads * TILE_ROWS;
-  _Pragma("unroll 1") for (int done = sharer; done < note.followers; done += AT_ONCE * sharers) {
-    const i64 piece = p.later_piece(note.worker + 1 + done, kv_head, row);
+  i64 later = p.later_piece(1 + sharer, kv_head, token.index * p.group.value + head % p.group);
+  const PieceNote* first_note = p.notes + first;
+  const float* first_sums = p.sums + first * Config::value_dim + channel;
+  char* out = p.out.row(token.batch, head, token.row) + 2 * channel;
+  const float sink = p.terms.sinks ? p.terms.sinks[head] : -infinity();
+  const float descale = token.is_used ? p.terms.v_descale.at(token.sequence, kv_head) : 0;
+  settle(later), settle(first_note), settle(first_sums), settle(out);
+  await_previous_grid(), let_next_grid_start();
+
+  const PieceNote note = has_pieces ? *first_note : PieceNote{};
+  Partial row = Partial::read(first_note, first_sums, has_pieces && sharer == 0);
+  const u32 worker_pieces = p.problem.kv_heads * TILE_ROWS, stride = sharers * worker_pieces;
+  _Pragma("unroll 1") for (int done = 0; done + sharer < note.followers; done += AT_ONCE * sharers) {
+    const i64 piece = later + (note.worker + done) * worker_pieces;
     const PieceNote* notes = p.notes + piece;
     const float* sums = p.sums + piece * Config::value_dim + channel;
     Partial parts[AT_ONCE];
     UNROLL for (u32 i = 0; i < AT_ONCE; ++i) {
-      parts[i] = Partial::read(notes + i * stride, sums + i * stride * Config::value_dim, done + i * sharers < note.followers);
+      const bool follows = done + sharer + i * sharers < note.followers;
+      parts[i] = Partial::read(notes + i * stride, sums + i * stride * Config::value_dim, follows);
     }
-    UNROLL for (int i = 0; i < AT_ONCE; ++i) joined.join(parts[i]);
+    row.join(parts);
   }
-  return joined;
-}
+  if (sharers > 1) row.join_lanes(sharers);
+  if (!exists || sharer > 0) return;
 
-DEVICE void finish(const DecodeParams& p, Token token, u32 head, int channel, Partial row) {
   const bool empty = row.total == 0;
-  float lse = empty ? -infinity() : RowSoftmax{{row.top}}.log_sum_exp(0, row.total);
-  const float gain = p.terms.sinks ? add_sink(lse, p.terms.sinks[head]) : 1;
-  const float factor = empty ? 0 : __fdividef(gain, row.total);
-  const float descale = empty ? 0 : p.terms.v_descale.at(token.sequence, head / p.group);
+  float gain = 1;
+  if (p.lse || p.terms.sinks) {
+    float lse = empty ? -infinity() : RowSoftmax{{row.top}}.log_sum_exp(0, row.total);
+    gain = add_sink(lse, sink);
+    const i64 lse_row = i64(token.batch) * p.problem.heads + head;
+    if (p.lse && channel == 0) p.lse[lse_row * p.problem.queries.total + token.row] = lse;
+  }
+  const float factor = __fdividef(gain, row.total);
   scale_rows<8>(row.sum, {factor, factor});
-  auto pair = [&](int c) { return pack<Config::dtype>(row.sum[c] * descale, row.sum[c + 1] * descale); };
-  *reinterpret_cast<uint2*>(p.out.row(token.batch, head, token.row) + 2 * channel) = {pair(0), pair(2)};
-  if (p.lse && channel == 0) p.lse[(i64(token.batch) * p.problem.heads + head) * p.problem.queries.total + token.row] = lse;
+  auto pair = [&](int c) { return empty ? 0 : pack<Config::dtype>(row.sum[c] * descale, row.sum[c + 1] * descale); };
+  *reinterpret_cast<uint2*>(out) = {pair(0), pair(2)};
 }
 
+// The decoding kernel lets this one start only once all that the call was given is there to be read.
 extern "C" __global__ void __launch_bounds__(MERGE_THREADS, 4) attn_merge(const __grid_constant__ DecodeParams p) {
-  // The decoding kernel lets this one start only once all before it have ended, so the lengths may be read at once.
-  const u32 flat_token = blockIdx.x / p.token_blocks, quads = Config::value_dim / 4;
+  const u32 flat_token = blockIdx.x / p.token_blocks;
   const Token token = p.problem.queries.token(flat_token);
-  const bool is_long = token.is_used && p.problem.queries.whole(token.sequence).length >= p.cache.long_queries;
-  await_previous_grid(), let_next_grid_start();
-  if (is_long) return;
-  const u32 end = p.problem.heads * quads * p.sharers.value;
+  if (token.is_used && p.problem.queries.whole(token.sequence).length >= p.cache.long_queries) {
+    return await_previous_grid();
+  }
+  const u32 end = p.problem.heads * (Config::value_dim / 4) * p.sharers.value;
   const u32 stride = p.token_blocks.value * MERGE_THREADS;
   _Pragma("unroll 1") for (u32 first = blockIdx.x % p.token_blocks * MERGE_THREADS; first < end; first += stride) {
-    const u32 i = first + threadIdx.x, sharer = i % p.sharers;
-    const u32 head = i / p.sharers / quads, channel = i / p.sharers % quads * 4;
-    Partial row;
-    if (i < end && token.is_used) row = collect(p, flat_token, token, head, channel, sharer);
-    _Pragma("unroll 1") for (int step = 1; step < p.sharers.value; step *= 2) row.join(row.from_lane(step));
-    if (i < end && sharer == 0) finish(p, token, head, channel, row);
+    merge(p, flat_token, token, first + threadIdx.x);
   }
 }

@@ -6,6 +6,10 @@
 struct CachedSequence : Sequence {
   int row, first_new;
   bool faulty;
+
+  DEVICE int end() const { return keys.start + keys.length; }
+  // New keys are stored even where a window or the padding hides them.
+  DEVICE int first_used() const { return min(keys.start, first_new); }
 };
 
 // A position's place in the caches.
@@ -34,7 +38,7 @@ struct Cache {
                         (turned > 0 & (start < 0 | start > rotary_positions - turned));
     const int end = faulty ? 0 : stored + added;
     const int begin = clamp(max(i64(pad), i64(end) - queries.length - problem.left), 0, end);
-    return {problem.sequence(queries, {begin, end - begin, end - begin}), row, stored, faulty};
+    return {problem.sequence(queries, {begin, end - begin, end - begin}), row, faulty ? 0 : stored, faulty};
   }
 
   DEVICE Slot slot(int row, u32 position, bool in_use) const {

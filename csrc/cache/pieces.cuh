@@ -24,9 +24,10 @@ struct DecodeParams {
   float* lse;
   PieceNote* notes;
   float* sums;  // the weighted values of each piece, not yet divided
-  Divisor kv_heads, group;  // the latter counts the heads that share a KV head
+  Divisor batch, kv_heads, group;  // the last counts the heads that share a KV head
   int workers, splits;
-  Divisor sharers, token_blocks;  // in merging: the lanes that divide a row's pieces, and the blocks that divide a token
+  Divisor sharers, token_blocks;  // the merging lanes that divide a row's pieces, and blocks that divide a token
+  int follows_append;             // which changes only the caches and q, so the lengths may be read while it runs
 
   // There is a piece for each row of the output, and then a tile of them for each block: only the first that a block
   // works on can have been started by another.

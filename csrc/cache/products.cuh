@@ -49,8 +49,10 @@ DEVICE void match_fp8_keys(Tile& tile, int first_row, bool writes, float (&facto
     const int r = i % 2, step = i / 2;
     const float4 x = read(r, step);
     __syncwarp();
-    reinterpret_cast<u32*>(tile.piece(row + 8 * r, 2 * step))[t] = narrow<Dtype::fp16>(x.x * gain[r], x.y * gain[r]);
-    reinterpret_cast<u32*>(tile.piece(row + 8 * r, 2 * step + 1))[t] = narrow<Dtype::fp16>(x.z * gain[r], x.w * gain[r]);
+    auto write = [&](int piece, float a, float b) {
+      reinterpret_cast<u32*>(tile.piece(row + 8 * r, piece))[t] = narrow<Dtype::fp16>(a * gain[r], b * gain[r]);
+    };
+    write(2 * step, x.x, x.y), write(2 * step + 1, x.z, x.w);
   }
   __syncthreads();
 }

@@ -8,8 +8,9 @@ struct alignas(8 * bytes_of(TYPE)) Piece {
   u32 words[2 * bytes_of(TYPE)];
 
   static DEVICE Piece of(const float (&x)[8]) {
+    auto pair = [&](int c) { return narrow<TYPE>(x[c], x[c + 1]); };
     if constexpr (TYPE == Dtype::e4m3) return {pack_e4m3(x[0], x[1], x[2], x[3]), pack_e4m3(x[4], x[5], x[6], x[7])};
-    else return {narrow<TYPE>(x[0], x[1]), narrow<TYPE>(x[2], x[3]), narrow<TYPE>(x[4], x[5]), narrow<TYPE>(x[6], x[7])};
+    else return {pair(0), pair(2), pair(4), pair(6)};
   }
 
   DEVICE void read(float (&x)[8]) const {

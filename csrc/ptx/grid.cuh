@@ -7,3 +7,7 @@ DEVICE void let_next_grid_start() { asm volatile("griddepcontrol.launch_dependen
 
 // What the previous kernel wrote may be read after this, with ordinary loads: __ldg can be moved above it.
 DEVICE void await_previous_grid() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+// Keeps the compiler from putting off the work on a 64-bit value until after such a wait.
+template <class T>
+DEVICE void settle(T& value) { asm volatile("" : "+l"(value)); }

@@ -43,13 +43,18 @@ DEVICE void copy_async(void* shared, const void* global, int valid) {
   }
 }
 
-// The same for all of the BYTES or none, which takes fewer instructions.
-template <int BYTES>
+// The same for all of the BYTES or none, which takes fewer instructions. What is read ONCE is the first to leave L2.
+template <int BYTES, bool ONCE>
 DEVICE void copy_or_clear(void* shared, const void* global, bool valid) {
-#define COPY(level)                                                                                             \
-  asm volatile("{.reg .pred no; setp.eq.u32 no, %2, 0; cp.async." level ".shared.global [%0], [%1], %3, no;}"   \
+#define COPY(level, hint, policy)                                                            \
+  asm volatile("{.reg .pred no; .reg .b64 once; setp.eq.u32 no, %2, 0;"                      \
+               "createpolicy.fractional.L2::evict_first.b64 once, 1.0;"                      \
+               "cp.async." level ".shared.global" hint " [%0], [%1], %3, no" policy ";}"     \
                ::"r"(shared_address(shared)), "l"(global), "r"(u32(valid)), "n"(BYTES) : "memory")
-  if constexpr (BYTES == 16) COPY("cg"); else COPY("ca");
+  static_assert(BYTES == 16 || !ONCE);
+  if constexpr (ONCE) COPY("cg", ".L2::cache_hint", ", once");
+  else if constexpr (BYTES == 16) COPY("cg", "", "");
+  else COPY("ca", "", "");
 #undef COPY
 }
 
@@ -59,3 +64,9 @@ DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING>
 DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+
+// Asks for BYTES from `global` on to be brought into L2.
+template <int BYTES>
+DEVICE void prefetch(const char* global) {
+  UNROLL for (int at = 0; at < BYTES; at += 128) asm volatile("prefetch.global.L2 [%0];" ::"l"(global + at));
+}

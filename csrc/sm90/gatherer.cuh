@@ -28,7 +28,7 @@ struct Gatherer {
       }
       // A bad page spoils the whole sequence, also the queries that do not see it.
       const Span keys = work.sequence.keys;
-      if (p.cache.has_bad_page<GROUP_THREADS, 4>(work.cache_row, keys.start, keys.start + keys.length, thread())) {
+      if (p.cache.has_bad_page<GROUP_THREADS, 4>(work.cache_row, work.first_used, keys.start + keys.length, thread())) {
         work.gain = not_a_number();
       }
       sync_group<C::groups>(C::groups);
@@ -60,7 +60,7 @@ struct Gatherer {
       tile = p.schedule.tile_within(p.problem, tile.sequence, ranks(tile.sequence), sequence.keys.length, found.offset);
     }
     Loader<C>{p, shared}.describe(tile, sequence, work);
-    work.cache_row = sequence.row;
+    work.cache_row = sequence.row, work.first_used = sequence.first_used();
     work.gain = sequence.faulty ? not_a_number() : p.terms.v_descale.at(tile.sequence, work.kv_head);
   }
 

@@ -33,7 +33,7 @@ struct Work {
   u32 groups;                 // as in QueryTile; 0 when there is no more work
   int first_tile, last_tile;  // of the keys: `last_tile` is visited first, and is below `first_tile` if none is
   float scale, slope;
-  int cache_row;
+  int cache_row, first_used;
   float gain;  // of a cache's values; NaN if the sequence is faulty
   Mask::Plane mask;
   u8 needed[3];  // by warpgroup, what a patch of an additive mask must have to be visited: SEEN, or SHALLOW
@@ -96,7 +96,9 @@ struct Storage {
   // For the whole block, before anything else.
   DEVICE void init() {
     constexpr int READERS = 4 * C::groups, WRITERS = CACHE ? 2 : 1;
-    if (threadIdx.x == 0) query_ring.init(1, READERS), key_ring.init(WRITERS, READERS), value_ring.init(WRITERS, READERS);
+    if (threadIdx.x == 0) {
+      query_ring.init(1, READERS), key_ring.init(WRITERS, READERS), value_ring.init(WRITERS, READERS);
+    }
     if constexpr (FP8_VALUES) {
       constexpr u32 FOUR_ONES = 0x38383838;
       if (threadIdx.x < 8 * C::keys / 4) {

@@ -21,18 +21,14 @@ _TURNING = struct.Struct(f"=2Q2q2if4x{2 * ROWS}{TOKENS}Q3i4x")
 
 def append(call: CacheCall, device: Capabilities, tensors: CacheTensors, head: bytes, turned: Tensor | None) -> None:
     """Store whichever of k and v is given, and turn q if there is a place for it. `head` starts AppendParams."""
-    stores = tensors.k is not None or tensors.v is not None
-    if not stores and turned is None:
-        return
     rotary, turning, table = _rotary_of(call), bytes(_TURNING.size), None
-    if call.rotary_dim:
-        assert tensors.rotary_cos is not None and tensors.rotary_sin is not None
+    if call.rotary_dim and tensors.rotary_cos is not None and tensors.rotary_sin is not None:
         angles = tensors.rotary_cos, tensors.rotary_sin, tensors.rotary_seqlens, tensors.cu_seqlens_q
         turning = _turning(rotary, RotaryTensors(tensors.q, *angles), turned, call.queries_advance)
         table = tensors.rotary_cos.dtype
     variant = append_variant(rotary, table, call.new_dtype, call.cache_dtype)
     blocks, stream = _blocks(turned), arguments.current_stream(call.device)
-    if stores:
+    if tensors.k is not None or tensors.v is not None:
         blocks += call.new_len * (1 if call.new_layout == "packed" else call.batch)
         new = _NEW.pack(*rows_in(call.new_layout, tensors.k), *rows_in(call.new_layout, tensors.v))
         load(variant, "attn_append", device, _THREADS).launch(blocks, head + new + turning, stream, dependent=True)

@@ -6,6 +6,7 @@ from .tiles import SHARED_BYTES, tile_bytes
 
 WARP_ROWS, TILE_KEYS = 16, 32
 _WARP_CHANNELS = 256  # of the values, that one warp has registers for
+_BYTES_UNDER_WAY = 144 * 1024  # to a multiprocessor; more add no speed, only pieces to merge
 _RESERVED_BYTES = 1024  # by the driver, for each block
 
 
@@ -33,5 +34,5 @@ def decode_tiles(head_dim: int, value_dim: int, item_bytes: int, rows: int, qv: 
     )
     shared_bytes = stages * stage + row_warps * queries
     fitting = (SHARED_BYTES + _RESERVED_BYTES) // (shared_bytes + _RESERVED_BYTES)
-    blocks = min(fitting, most_warps // (row_warps * slices), 8)
+    blocks = min(fitting, most_warps // (row_warps * slices), -(-_BYTES_UNDER_WAY // (stages * stage)), 8)
     return DecodeTiles(row_warps, slices, stages, blocks, shared_bytes)

@@ -5,7 +5,6 @@ from typing import NamedTuple
 GROUP_ROWS = 64  # queries that one warpgroup computes
 SHARED_BYTES = 227 * 1024  # one block has a multiprocessor to itself
 WIDEST_HEAD = 256
-LONG_QUERIES = 129  # from so many on, a sequence in a KV cache is faster here than in the decoding kernel
 _DIMS = (64, 96, 128, 192, WIDEST_HEAD)
 
 

@@ -135,7 +135,6 @@ class Decode(Variant):
     stages: int
     blocks: int
     shared_bytes: int
-    starting_tiles: int = 2  # key tiles that take as long as it does to start on a sequence
 
 
 @dataclass(frozen=True)
