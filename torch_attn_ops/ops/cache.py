@@ -18,7 +18,7 @@ from .attention import Function
 from .autocast import autocast_to_cache
 from .autograd import needs_graph, wants_derivatives
 from .options import CacheOptions
-from .private import is_plain, traced_footprint
+from .private import hides_its_base, is_plain, traced_footprint
 from .public import publish
 
 
@@ -33,6 +33,11 @@ def _checked(inputs: Sequence[Tensor], options: Mapping[str, Any]) -> tuple[Cach
                 raise ValueError(
                     f"{name} requires grad, but a store has no gradient; detach it, or use torch.no_grad()"
                 )
+            if hides_its_base(cache):
+                raise ValueError(
+                    f"{name} is a view that the compiled function detaches or gives another dtype, so PyTorch would "
+                    "store in a copy of it; make that view outside the function"
+                )
     return call, tensors
 
 
@@ -41,8 +46,8 @@ def _in_steps(inputs: Sequence[Tensor], options: Mapping[str, Any], with_lse: bo
     call, _ = _checked(inputs, options)
     arguments = CacheArguments(**options)
     if not surely(call.new_len == 0):
-        cache_inner.append(k_cache, "k", v_cache.shape, q, lengths, *arguments)
-        cache_inner.append(v_cache, "v", k_cache.shape, q, lengths, *arguments)
+        cache_inner.store(k_cache, "k", v_cache, q, lengths, arguments)
+        cache_inner.store(v_cache, "v", k_cache, q, lengths, arguments)
     out, lse = cache_inner.attend(*inputs, with_lse, *arguments)
     return out, lse
 

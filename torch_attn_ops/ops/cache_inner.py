@@ -14,13 +14,14 @@ from torch import Tensor
 from .. import dispatch
 from ..meta.cache import CacheCall, CacheTensors
 from ..meta.cache_arguments import CacheArguments, by_name, describe_cache
+from ..meta.checks import surely
 from ..meta.lengths import check_sequences
 from ..meta.outputs import as_results, empty_outputs
 from ..meta.overlap import check_caches, check_distinct
 from .autograd import needs_graph, without_gradient
 from .inner import opaque
 from .library import implement, schema_of
-from .private import below_autograd, footprint, keep_offsets_in_inductor
+from .private import below_autograd, footprint, functional_base, keep_offsets_in_inductor, trace_long_products
 
 
 def run_whole(inputs: Sequence[Tensor], options: Mapping[str, Any], with_lse: bool) -> tuple[Tensor, Tensor | None]:
@@ -50,19 +51,33 @@ def _describe_append(
     return call, tensors._replace(v_cache=None, v=None) if role == "k" else tensors._replace(k_cache=None, k=None)
 
 
-def _append(cache: Tensor, role: str, *args: Any) -> None:
+def store(cache: Tensor, role: str, other: Tensor, q: Tensor, lengths: Tensor, arguments: CacheArguments) -> None:
+    """Call `append`. PyTorch misplaces a written view whose base has an offset too, so the op gets that base."""
+    base, view = functional_base(cache), None
+    if base is not None and base.dtype == cache.dtype and not surely(base.storage_offset() == 0):
+        cache, view = base, [cache.storage_offset() - base.storage_offset(), *cache.shape, *cache.stride()]
+    append(cache, view, role, other.shape, q, lengths, *arguments)
+
+
+def _viewed(buffer: Tensor, view: Sequence[int] | None) -> Tensor:
+    return buffer if view is None else buffer.as_strided(view[1:5], view[5:], buffer.storage_offset() + view[0])
+
+
+def _append(buffer: Tensor, view: Sequence[int] | None, role: str, *args: Any) -> None:
+    cache = _viewed(buffer, view)
     call, tensors = _describe_append(cache, role, *args, traced=False)
     if call.new_len:
         check_distinct(f"{role}_cache", footprint(cache))
         check_sequences(call, tensors)
         dispatch.use_cache(call, tensors, None, None)
-        torch.autograd.graph.increment_version(cache)
+        torch.autograd.graph.increment_version(buffer)
 
 
-def _traced_append(cache: Tensor, *args: Any) -> None:
-    _describe_append(cache, *args, traced=True)
-    if isinstance(cache.storage_offset(), torch.SymInt):
+def _traced_append(buffer: Tensor, view: Sequence[int] | None, *args: Any) -> None:
+    _describe_append(buffer if view is None else buffer.new_empty(view[1:5]), *args, traced=True)
+    if any(isinstance(x, torch.SymInt) for x in (buffer.storage_offset(), *buffer.stride(), *(view or ()))):
         keep_offsets_in_inductor()
+        trace_long_products()
 
 
 def _attend(
@@ -92,10 +107,12 @@ def _attend_without_gradient(*args: Any) -> Any:
 
 
 _ARGUMENTS = schema_of(CacheArguments._fields)
-# Stores k or v, as `role` says. `other_size` is the shape of the other cache.
+# Stores k or v, as `role` says. The cache is `buffer`, or its `view`: an offset from the buffer's start, four sizes and
+# four strides. `other_size` is the shape of the other cache.
 append = opaque(
     "_cache_append",
-    f"(Tensor(a!) cache, str role, SymInt[] other_size, Tensor q, Tensor cache_seqlens, {_ARGUMENTS}) -> ()",
+    "(Tensor(a!) buffer, SymInt[]? view, str role, SymInt[] other_size, Tensor q, Tensor cache_seqlens, "
+    f"{_ARGUMENTS}) -> ()",
     _append,
     _traced_append,
 )

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.compiler.config
 from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
 from ..meta.overlap import Footprint
@@ -94,3 +95,46 @@ def keep_offsets_in_inductor() -> None:
     op = torch.ops.aten.sym_storage_offset.default
     if op not in lowering.lowerings:
         lowering.register_lowering(op, type_promotion_kind=None)(traced_offset)
+
+
+@functools.cache
+def trace_long_products() -> None:
+    """Let the tracer rebuild a product of three or more symbolic sizes, which it would pass to one binary `mul`.
+
+    It has to for the strides of two inputs that interleave in one buffer, if one is written. Only for tracing.
+    """
+    import sympy
+    from torch.fx.experimental import proxy_tensor
+
+    build = proxy_tensor._build_proxy_for_sym_expr
+
+    def in_pairs(tracer: Any, expr: Any, out: Any = None) -> Any:
+        if isinstance(expr, sympy.Mul) and len(expr.args) > 2 and expr not in tracer.sympy_expr_tracker:
+            expr = sympy.Mul(*expr.as_two_terms(), evaluate=False)
+        return build(tracer, expr, out)
+
+    proxy_tensor._build_proxy_for_sym_expr = in_pairs
+
+
+def functional_base(tensor: Tensor) -> Tensor | None:
+    """The tensor that this one was made a view of inside the graph that is being made functional, if any."""
+    if not isinstance(tensor, FunctionalTensor):
+        return None
+    base: Tensor | None = tensor._inference_mode_base if torch.is_inference_mode_enabled() else tensor._base
+    return base
+
+
+def hides_its_base(tensor: Tensor) -> bool:
+    """Whether the graph that is being made functional made this view in a way that `functional_base` cannot follow.
+
+    Those are a change of dtype, and detaching what is a view already.
+    """
+    if not isinstance(tensor, FunctionalTensor):
+        return False
+
+    def steps(view: Any) -> list[str]:
+        return [type(step).__name__ for step in torch._C._functionalization.get_view_meta_sequence(view.elem)]
+
+    base = functional_base(tensor)
+    unknown = [step for step in steps(tensor if base is None else base) if not step.startswith(("detach", "alias"))]
+    return bool(unknown) or any(step.startswith("view_dtype") for step in steps(tensor))
