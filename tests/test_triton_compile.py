@@ -37,13 +37,33 @@ VARIANTS = [
 ]
 
 
-@pytest.mark.parametrize("arch", SHARED_MEMORY)
-def test_kernels_fit_the_card(arch):
-    variants = [variant for variant in VARIANTS if variant[0] == arch]
-    command = [sys.executable, "-m", "tests.triton_compiler", json.dumps(variants)]
+# Of calls on a cache, with the number of queries last: decoding, and the tiles that come nearest to a card's limit.
+CACHE_VARIANTS = [
+    (80, 64, "float16", "e4m3 append halves", 1),
+    (86, 128, "float32", "paged qv", 1),
+    (90, 128, "bfloat16", "", 1),
+    (90, 128, "bfloat16", "paged packed append interleaved rows window softcap alibi sinks", 200),
+]
+
+
+def compiled(variants, *kind):
+    command = [sys.executable, "-m", "tests.triton_compiler", json.dumps(variants), *kind]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     reports = json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[1]))
-    for variant, report in zip(variants, reports, strict=True):
+    return zip(variants, reports, strict=True)
+
+
+def test_cache_kernels_fit_the_card_and_copy_ahead():
+    for variant, report in compiled(CACHE_VARIANTS, "cache"):
+        assert report["shared"] <= SHARED_MEMORY[variant[0]] * 1024, variant
+        assert report["variants"] == report["launches"], f"other lengths recompile {variant}"
+        assert report["wide_copies"] > 0, f"keys are not copied ahead, 16 bytes at a time, in {variant}"
+        assert not report["serialized"], variant
+
+
+@pytest.mark.parametrize("arch", SHARED_MEMORY)
+def test_kernels_fit_the_card(arch):
+    for variant, report in compiled([variant for variant in VARIANTS if variant[0] == arch]):
         assert report["shared"] <= SHARED_MEMORY[arch] * 1024, variant
         assert report["variants"] == report["launches"], f"other lengths recompile {variant}"
         wanted = ["wgmma" if arch == 90 else "mma", "cp.async.bulk.tensor" if arch >= 90 else "cp.async.cg"]

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from torch_attn_ops import flash
+from torch_attn_ops import flash, kvcache, rotary
 from torch_attn_ops.backends.triton import refusals, staging_refusals
 from torch_attn_ops.meta.device import Capabilities
 from torch_attn_ops.meta.staging import Staging
@@ -60,6 +60,14 @@ def test_staging_reasons(role, dtype, arch, reasons):
 def test_a_refused_call_raises_when_the_back_end_is_named(device):
     with pytest.raises(ValueError, match=r"triton refused: torch\.float64 is not supported"):
         flash(*random_qkv(device, 4, 4, dtype=torch.float64), backend="triton")
+
+
+def test_the_cache_and_the_rotary_refuse_fp64(device):
+    q, k, v = random_qkv(device, 1, 4, dtype=torch.float64)
+    with pytest.raises(ValueError, match=r"triton refused: torch\.float64 is not supported"):
+        kvcache(q, k, v, torch.ones(1, dtype=torch.int32, device=device), backend="triton")
+    with pytest.raises(ValueError, match=r"triton refused: torch\.float64 is not supported"):
+        rotary(q, k[0, 0, :, :32], v[0, 0, :, :32], backend="triton")
 
 
 def test_cpu_tensors_need_the_interpreter(monkeypatch):

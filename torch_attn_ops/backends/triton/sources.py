@@ -105,7 +105,10 @@ def turned(
     exists: tl.tensor,
     column: tl.tensor,
 ) -> tl.tensor:
-    """An fp32 tile after the rotary. `cos_rows` and `sin_rows` are columns of pointers to each row's angles."""
+    """An fp32 tile after the rotary. Interleaved pairs come without `partners`.
+
+    `cos_rows` and `sin_rows` are columns of pointers to each row's angles.
+    """
     ROWS: tl.constexpr = tile.shape[0]
     WIDTH: tl.constexpr = tile.shape[1]
     columns = tl.arange(0, WIDTH)[None, :] + column
@@ -118,7 +121,7 @@ def turned(
     sin = widen(tl.load(sin_rows + pairs, wanted, other=0.0), tl.float32)
     if rotary.INVERSE:
         sin = -sin
-    if rotary.INTERLEAVED:
+    if partners is None:
         a, b = tile.reshape(ROWS, WIDTH // 2, 2).split()
         result = tl.join(a * cos - b * sin, a * sin + b * cos).reshape(ROWS, WIDTH)
     else:

@@ -81,9 +81,14 @@ def no_sums(config: Config) -> Sums:
 
 
 @triton.jit
+def sign_of(scale: tl.tensor) -> tl.tensor:
+    return tl.where(scale < 0, -1.0, tl.where(scale > 0, 1.0, 0.0))
+
+
+@triton.jit
 def with_sign(tile: tl.tensor, scale: tl.tensor) -> tl.tensor:
     """Q takes the scale's sign, so that a row's top score is its top product."""
-    return (tile.to(tl.float32) * tl.where(scale < 0, -1.0, tl.where(scale > 0, 1.0, 0.0))).to(tile.dtype)
+    return (tile.to(tl.float32) * sign_of(scale)).to(tile.dtype)
 
 
 @triton.jit

@@ -10,7 +10,7 @@ from ..rows import Rows, factor_of, load_rows, rows_of, starts_of, store_rows
 from ..sequences import Lengths
 from ..sources import Rotary
 from .pages import Cache, Paging, pages_of, slots_of
-from .survey import ROW, SOUND, field
+from .survey import ROW, SOUND, recorded
 
 
 @triton.jit(do_not_specialize=(*Paging._fields[1:], "batch", "kv_heads", "new_len"))
@@ -39,13 +39,13 @@ def append(
 ) -> None:
     paging = Paging(table, table_stride, page_size, multiplier, shift)
     rows = rows_of(tl.program_id(0), lengths, batch, kv_heads, new_len, ROWS)
-    wanted = rows.owned & (tl.load(field(records, SOUND, rows.sequence, batch)) != 0)
+    wanted = rows.owned & (recorded(records, SOUND, rows.sequence, batch) != 0)
     positions = tl.load(seqlens + rows.sequence) + rows.index
-    pages = pages_of(paging, tl.load(field(records, ROW, rows.sequence, batch)), positions, wanted)
-    if k is not None:
+    pages = pages_of(paging, recorded(records, ROW, rows.sequence, batch), positions, wanted)
+    if k is not None and k_cache is not None:
         slots = slots_of(k_cache, paging, pages, rows.head, positions)
         _store(k, slots, k_cache.channel_stride, k_descale, rotary, rotary_seqlens, rows, wanted, k_cut)
-    if v is not None:
+    if v is not None and v_cache is not None:
         slots = slots_of(v_cache, paging, pages, rows.head, positions)
         _store(v, slots, v_cache.channel_stride, v_descale, None, None, rows, wanted, v_cut)
 

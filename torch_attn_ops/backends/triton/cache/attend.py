@@ -17,11 +17,11 @@ from ..queries import Parts
 from ..rows import Rows, factor_of, load_rows, starts_of
 from ..sequences import find_sequence
 from ..softmax import Exponents, exponents, weigh
-from ..step import Sums, no_sums
+from ..step import Sums, no_sums, sign_of
 from ..terms import add_alibi, scaled
 from .merge import write_partials, write_results
 from .pages import Cache, Paging, pages_of, slots_of
-from .survey import BEGIN, END, EXTRA_JOBS, FIRST_PARTIAL, FIRST_QUERY, PIECES, QUERIES, ROW, SOUND, field
+from .survey import BEGIN, END, EXTRA_JOBS, FIRST_PARTIAL, FIRST_QUERY, PIECES, QUERIES, ROW, SOUND, field, recorded
 
 SIZES = (*Paging._fields[1:], "lse_batch_stride", "batch", "heads", "kv_heads", "q_len", "jobs", "left", "right")
 
@@ -100,19 +100,13 @@ def attend(
     sequence = find_sequence(field(records, EXTRA_JOBS, 0, batch), job, 1, batch, jobs)
     if sequence >= batch:
         return
-    job -= tl.load(field(records, EXTRA_JOBS, sequence, batch)) + sequence
-    queries, pieces = (
-        tl.load(field(records, QUERIES, sequence, batch)),
-        tl.load(field(records, PIECES, sequence, batch)),
-    )
-    begin, end = tl.load(field(records, BEGIN, sequence, batch)), tl.load(field(records, END, sequence, batch))
-    row, first_query = (
-        tl.load(field(records, ROW, sequence, batch)),
-        tl.load(field(records, FIRST_QUERY, sequence, batch)),
-    )
+    job -= recorded(records, EXTRA_JOBS, sequence, batch) + sequence
+    queries, pieces = recorded(records, QUERIES, sequence, batch), recorded(records, PIECES, sequence, batch)
+    begin, end = recorded(records, BEGIN, sequence, batch), recorded(records, END, sequence, batch)
+    row, first_query = recorded(records, ROW, sequence, batch), recorded(records, FIRST_QUERY, sequence, batch)
     group, piece = heads // kv_heads, job % pieces
     tile = tl.cdiv(queries.to(tl.int64) * group, config.QUERIES) - 1 - job // pieces  # if causal, the longest first
-    if (tile < 0) | (tl.load(field(records, SOUND, sequence, batch)) == 0):
+    if (tile < 0) | (recorded(records, SOUND, sequence, batch) == 0):
         return
 
     first_index = (tile * config.QUERIES // group).to(tl.int32)
@@ -133,12 +127,8 @@ def attend(
     place = Place(row, kv_head, begin, first_channel, bounds, tiles)
 
     scale *= factor_of(q_descale, sequence, kv_head)
-    sign, value_factor = (
-        tl.where(scale < 0, -1.0, tl.where(scale > 0, 1.0, 0.0)),
-        factor_of(v_descale, sequence, kv_head),
-    )
+    sign, value_factor = sign_of(scale), factor_of(v_descale, sequence, kv_head)
     q_rows = _operand(q, rows, sign * factor_of(k_descale, sequence, kv_head), config.qk, config, reading)
-    qv_rows = None
     if qv is not None:
         qv_rows = _operand(qv, rows, sign * value_factor, reading.whole_v, config, reading)
     gain = tl.abs(scale) + tl.zeros((config.QUERIES,), tl.float32)
@@ -191,7 +181,7 @@ def attend(
             config.OUT_MAX,
         )
     else:
-        first_partial = tl.load(field(records, FIRST_PARTIAL, sequence, batch)) + piece * queries
+        first_partial = recorded(records, FIRST_PARTIAL, sequence, batch) + piece * queries
         starts = starts_of(partials, 0, rows.head, first_partial + index)
         write_partials(starts, rows.exists, sums.top, total, unit, sums.weighted, first_channel, config.v.SIZE)
 

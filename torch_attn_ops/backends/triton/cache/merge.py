@@ -13,7 +13,7 @@ from ..rows import Rows, factor_of, rows_of, starts_of, store_rows
 from ..sequences import Lengths
 from ..softmax import exponents, log_sum, weigh, within_range
 from ..terms import join_sink
-from .survey import FIRST_PARTIAL, PIECES, QUERIES, SOUND, field
+from .survey import FIRST_PARTIAL, PIECES, QUERIES, SOUND, recorded
 
 
 def partial_width(value_dim: int) -> int:
@@ -90,16 +90,16 @@ def merge(
     """Writes the rows that `attend` did not: of split sequences, of faulty ones (NaN), and of none (zeros)."""
     STEP: tl.constexpr = 32 // ROWS  # pieces at a time
     rows = rows_of(tl.program_id(0) // cut.PARTS, lengths, batch, heads, q_len, ROWS)
-    faulty = rows.owned & (tl.load(field(records, SOUND, rows.sequence, batch)) == 0)
-    pieces = tl.load(field(records, PIECES, rows.sequence, batch))
+    faulty = rows.owned & (recorded(records, SOUND, rows.sequence, batch) == 0)
+    pieces = recorded(records, PIECES, rows.sequence, batch)
     split = rows.owned & ~faulty & (pieces > 1)
     wanted = rows.exists & (split | faulty | ~rows.owned)
     if tl.max(wanted.to(tl.int32)) == 0:
         return
 
     pieces = tl.where(split, pieces, 0)
-    queries = tl.load(field(records, QUERIES, rows.sequence, batch))
-    first = tl.load(field(records, FIRST_PARTIAL, rows.sequence, batch)) + rows.index
+    queries = recorded(records, QUERIES, rows.sequence, batch)
+    first = recorded(records, FIRST_PARTIAL, rows.sequence, batch) + rows.index
     unit = tl.load(starts_of(partials, 0, rows.head, first) + cut.SIZE + 2, split, other=1.0)
     column = tl.program_id(0) % cut.PARTS * cut.WIDTH
     columns = (tl.arange(0, cut.WIDTH) + column)[None, None, :]

@@ -69,7 +69,7 @@ def _cutting(call: CacheCall, device: Capabilities, tiles: Tiles, slices: int, r
         jobs, partials = row_tiles * splits, tokens * splits * (splits > 1)
     else:
         if key_tiles >= 2 * least:
-            programs = max(device.multiprocessors, 1) * tuning.PROGRAMS_A_MULTIPROCESSOR
+            programs = (device.multiprocessors or 2) * tuning.PROGRAMS_A_MULTIPROCESSOR  # the interpreter splits too
             wanted = programs // (call.kv_heads * slices)
         jobs = row_tiles + min(wanted, row_tiles * (key_tiles // least - 1) * (wanted > 0))
         partials = min(wanted * call.q_len, wanted * tiles.queries // group, tokens * (key_tiles // least))

@@ -76,6 +76,11 @@ def field(records: tl.tensor, FIELD: tl.constexpr, sequence: tl.tensor, batch: t
     return records + FIELD * (batch.to(tl.int64) + 1) + sequence
 
 
+@triton.jit
+def recorded(records: tl.tensor, FIELD: tl.constexpr, sequence: tl.tensor, batch: tl.tensor) -> tl.tensor:
+    return tl.load(field(records, FIELD, sequence, batch))
+
+
 @triton.jit(do_not_specialize=(*Sizes._fields, *Cutting._fields, "table_stride", "pages", "page_size"))
 def survey(
     records: tl.tensor,

@@ -10,7 +10,7 @@ from ..tiles import Tiles
 FEW_ROWS = 16
 
 # An automatic split aims at so many programs for each multiprocessor, but gives none fewer keys than this.
-PROGRAMS_A_MULTIPROCESSOR = 6
+PROGRAMS_A_MULTIPROCESSOR = 3
 LEAST_KEYS = 256
 
 # Both tables are by the kind of work, then by the largest sum of the two padded head sizes that the tiles serve.
@@ -18,7 +18,7 @@ LEAST_KEYS = 256
 HOPPER = {
     "few rows": {
         128: Tiles(16, 128, 4, 3),
-        256: Tiles(16, 64, 4, 3),
+        256: Tiles(16, 32, 2, 4),
         576: Tiles(16, 32, 4, 3, 576),
         1152: Tiles(16, 32, 4, 2, 576, False),
     },
@@ -44,7 +44,7 @@ OTHER_CARDS = {
         256: Tiles(64, 64, 4, 2),
         1152: Tiles(64, 32, 4, 2, 256, False),
     },
-    "fp32": {256: Tiles(32, 32, 4, 2, 192), 1152: Tiles(32, 32, 4, 2, 128, False)},
+    "fp32": {256: Tiles(16, 32, 4, 2, 192), 1152: Tiles(32, 32, 4, 2, 128, False)},
 }
 
 
