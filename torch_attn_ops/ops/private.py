@@ -103,7 +103,7 @@ def trace_long_products() -> None:
 
     It has to for the strides of two inputs that interleave in one buffer, if one is written. Only for tracing.
     """
-    import sympy
+    import sympy  # type: ignore[import-untyped]
     from torch.fx.experimental import proxy_tensor
 
     build = proxy_tensor._build_proxy_for_sym_expr
