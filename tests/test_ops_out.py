@@ -7,6 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import torch_attn_ops
 from torch_attn_ops import dispatch, explain, sage, sage_out
 from torch_attn_ops.meta.overlap import Footprint, check_overlap, overlap
 
@@ -152,3 +153,20 @@ def test_overlap_is_exact(a, b):
     else:
         with pytest.raises(ValueError, match="overlaps itself"):
             check_overlap(a, {"q": a})
+
+
+@pytest.mark.parametrize("staged", [False, True])
+def test_compiled_out_may_be_a_view_of_an_input_that_has_an_offset(device, staged):
+    def attend(pair):
+        if staged:
+            torch_attn_ops.sage_staged_out(q, form, v, pair[0])
+        else:
+            torch_attn_ops.sage_out(q, k, v, pair[0])
+
+    torch.compiler.reset()
+    q, k, v = qkv(device)
+    form, (got, want) = torch_attn_ops.quantize_k(k), [q.new_zeros(3, 2, *q.shape) for _ in range(2)]
+    attend(want[1])
+    torch.compile(attend, fullgraph=True)(got[1])
+    assert want.any()
+    assert torch.equal(got, want)

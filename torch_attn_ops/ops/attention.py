@@ -15,7 +15,7 @@ from ..meta.lengths import check_lengths
 from . import inner
 from .autograd import refuse_gradient, refuse_slopes_gradient, wants_derivatives
 from .options import Fp8Options, Options, SageOptions
-from .private import is_plain, traced_footprint
+from .private import is_plain, offset_base, traced_footprint
 from .public import Rehearsal, publish
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -45,6 +45,10 @@ def _composite(with_lse: bool, with_out: bool, precision: str | None) -> Callabl
             options["seed"] = draw_seed(describe(q, k, v, positional(options), traced=True)[0])
         # Where nothing would see the inner op, two more trips through the dispatcher would double a call's host time.
         direct = is_plain(keys) and not wants_derivatives(q, k, v, out, **options)
+        if out is not None and not direct and offset_base(out) is not None:
+            refuse_gradient(q=q, k=k, v=v, out=out, **options)
+            inner.check_destination(*describe(q, k, v, positional(options), traced=True), out, traced_footprint)
+            return out.copy_(inner.forward(q, k, v, False, *positional(options))[0])
         if out is not None:
             (inner.run_forward_out if direct else inner.forward_out)(q, k, v, out, *positional(options))
             return out

@@ -14,14 +14,13 @@ from torch import Tensor
 from .. import dispatch
 from ..meta.cache import CacheCall, CacheTensors
 from ..meta.cache_arguments import CacheArguments, by_name, describe_cache
-from ..meta.checks import surely
 from ..meta.lengths import check_sequences
 from ..meta.outputs import as_results, empty_outputs
 from ..meta.overlap import check_caches, check_distinct
 from .autograd import needs_graph, without_gradient
 from .inner import opaque
 from .library import implement, schema_of
-from .private import below_autograd, footprint, functional_base, keep_offsets_in_inductor, trace_long_products
+from .private import below_autograd, footprint, keep_offsets_in_inductor, offset_base, trace_long_products
 
 
 def run_whole(inputs: Sequence[Tensor], options: Mapping[str, Any], with_lse: bool) -> tuple[Tensor, Tensor | None]:
@@ -53,8 +52,8 @@ def _describe_append(
 
 def store(cache: Tensor, role: str, other: Tensor, q: Tensor, lengths: Tensor, arguments: CacheArguments) -> None:
     """Call `append`. PyTorch misplaces a written view whose base has an offset too, so the op gets that base."""
-    base, view = functional_base(cache), None
-    if base is not None and base.dtype == cache.dtype and not surely(base.storage_offset() == 0):
+    base, view = offset_base(cache), None
+    if base is not None and base.dtype == cache.dtype:
         cache, view = base, [cache.storage_offset() - base.storage_offset(), *cache.shape, *cache.stride()]
     append(cache, view, role, other.shape, q, lengths, *arguments)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
+from ..meta.checks import surely
 from ..meta.overlap import Footprint
 
 below_autograd: Callable[[], Any] = torch._C._AutoDispatchBelowAutograd
@@ -122,6 +123,12 @@ def functional_base(tensor: Tensor) -> Tensor | None:
         return None
     base: Tensor | None = tensor._inference_mode_base if torch.is_inference_mode_enabled() else tensor._base
     return base
+
+
+def offset_base(tensor: Tensor) -> Tensor | None:
+    """`functional_base`, if that may have a storage offset too. PyTorch then misplaces an op's writes to the view."""
+    base = functional_base(tensor)
+    return None if base is None or surely(base.storage_offset() == 0) else base
 
 
 def hides_its_base(tensor: Tensor) -> bool:

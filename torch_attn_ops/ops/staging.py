@@ -18,7 +18,7 @@ from . import inner
 from .attention import Function, draw_seed
 from .autograd import wants_derivatives
 from .options import KeyOptions, QueryOptions, StagedOptions, ValueOptions
-from .private import is_plain, traced_footprint
+from .private import is_plain, offset_base, traced_footprint
 from .public import publish
 
 
@@ -48,6 +48,12 @@ def _attender(function: Function) -> Function:
         if options.get("dropout_p"):
             options["seed"] = draw_seed(describe_staged(q, k, v, positional(options), traced=True)[0])
         direct = is_plain(keys) and not wants_derivatives(*q, *k, *v, *out, **options)
+        if with_out and not direct and offset_base(out[0]) is not None:
+            inner.check_destination(
+                *describe_staged(q, k, v, positional(options), traced=True), out[0], traced_footprint
+            )
+            result, lse = inner.staged(q, k, v, *positional(options))
+            return out[0].copy_(result), lse
         if with_out:
             return out[0], (inner.run_staged_out if direct else inner.staged_out)(q, k, v, *out, *positional(options))
         return (inner.run_staged if direct else inner.staged)(q, k, v, *positional(options))
