@@ -203,9 +203,10 @@ DEVICE void warm_up(const DecodeParams& p, u32 worker, int kv_head) {
 extern "C" __global__ void __launch_bounds__(32 * WARPS, Config::blocks)
 attn_decode(const __grid_constant__ DecodeParams p) {
   extern __shared__ __align__(1024) char memory[];
-  static_assert(sizeof(DecodeStorage) == Config::shared_bytes + !Config::qv * sizeof(DecodeStorage::value_queries));
+  static_assert(sizeof(DecodeStorage) <= Config::shared_bytes + !Config::qv * sizeof(DecodeStorage::value_queries));
   auto& shared = *reinterpret_cast<DecodeStorage*>(memory);
   const int worker = blockIdx.x / p.kv_heads, kv_head = blockIdx.x % p.kv_heads;
+  prefetch<sizeof(int)>(p.cache.lengths + min(8 * lane(), p.problem.queries.sequences - 1));
   if (!p.follows_append) await_previous_grid();
   let_next_grid_start();
   if (threadIdx.x < 32) warm_up(p, worker, kv_head);

@@ -67,6 +67,6 @@ DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDIN
 
 // Asks for BYTES from `global` on to be brought into L2.
 template <int BYTES>
-DEVICE void prefetch(const char* global) {
-  UNROLL for (int at = 0; at < BYTES; at += 128) asm volatile("prefetch.global.L2 [%0];" ::"l"(global + at));
+DEVICE void prefetch(const void* global) {
+  UNROLL for (int at = 0; at < BYTES; at += 128) asm volatile("prefetch.global.L2 [%0];" ::"l"(u64(global) + at));
 }

@@ -35,4 +35,6 @@ def decode_tiles(head_dim: int, value_dim: int, item_bytes: int, rows: int, qv: 
     shared_bytes = stages * stage + row_warps * queries
     fitting = (SHARED_BYTES + _RESERVED_BYTES) // (shared_bytes + _RESERVED_BYTES)
     blocks = min(fitting, most_warps // (row_warps * slices), -(-_BYTES_UNDER_WAY // (stages * stage)), 8)
-    return DecodeTiles(row_warps, slices, stages, blocks, shared_bytes)
+    # With room for one more, blocks that start beside an earlier kernel would crowd onto some multiprocessors.
+    too_many = (SHARED_BYTES + _RESERVED_BYTES) // (blocks + 1)
+    return DecodeTiles(row_warps, slices, stages, blocks, max(shared_bytes, too_many))
