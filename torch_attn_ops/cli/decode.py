@@ -15,8 +15,10 @@ from .decode_inputs import Inputs, forms
 from .decode_rows import Row, Workload
 from .measure import NOT_FINITE
 
-ROTATED_BYTES = 1 << 30  # what a graph reads before it comes back to the same cache: 20 times an H100's L2
-MOST_COPIES = 128
+# What a graph reads before it comes back to the same cache. A kernel's eviction hints can keep some lines in L2 however
+# much streams past them, so this is enough that all of an H100's L2 is under 1% of it.
+ROTATED_BYTES = 8 << 30
+MOST_COPIES = 256
 COPIED_BYTES = {"cuda": 1 << 30, "cpu": 1 << 26}
 TRIAL_SHARE = 0.1  # of a contender's time, that each of its forms gets to show which is the fastest
 
@@ -118,7 +120,8 @@ def _fastest_form(contender: str, inputs: Inputs, seconds: float) -> _Runner:
 def _rotation(name: str, make: Callable[[], Entry], inputs: Inputs) -> _Runner:
     """One call on each of several copies of the cache. On a GPU they are one graph."""
     on_gpu = inputs.q.is_cuda
-    copies = min(-(-ROTATED_BYTES // inputs.bytes_in_use), MOST_COPIES) if on_gpu else 1
+    rotated = min(ROTATED_BYTES, torch.cuda.mem_get_info(inputs.q.device)[1] // 8) if on_gpu else 1
+    copies = min(-(-rotated // inputs.bytes_in_use), MOST_COPIES)
     entries = [make() for _ in range(copies)]
     entries[0].call()  # may compile, or fail
 
