@@ -3,10 +3,12 @@
 #include "attention/fragment.cuh"
 #include "attention/quantized.cuh"
 
+// x * factor, or NaN if `witness` is infinite, which the saturating store would hide.
+DEVICE float scaled(float x, float factor, float witness) { return fmaf(x, factor, witness * 0); }
+
 template <int DIM>
 DEVICE void scale_rows(float* sum, const float (&factor)[2]) {
-  // Adding x * 0 turns an infinite x into NaN, which the saturating store does not hide.
-  UNROLL for (int i = 0; i < DIM / 2; ++i) sum[i] = fmaf(sum[i], factor[row_of(i)], sum[i] * 0);
+  UNROLL for (int i = 0; i < DIM / 2; ++i) sum[i] = scaled(sum[i], factor[row_of(i)], sum[i]);
 }
 
 // Takes rows of FP8 values, whose probabilities add up to `mass`, back to V's units.

@@ -44,9 +44,12 @@ struct Tokens {
     return {first, rows, rows};
   }
 
+  DEVICE Token token(int sequence, Span span, int index) const {
+    return {sequence, index, bounds ? 0 : sequence, span.start + index, true};
+  }
+
   // The tokens of all sequences are numbered in one run.
   DEVICE i64 count() const { return bounds ? total : i64(sequences) * total; }
-  DEVICE i64 flat(int sequence, Span span) const { return bounds ? span.start : i64(sequence) * total; }
   DEVICE Token token(u32 flat) const {
     if (!bounds) return {int(flat / total), int(flat % total), int(flat / total), int(flat % total), true};
     const int sequence = last_where([&](int i) { return bound(i) <= flat; });

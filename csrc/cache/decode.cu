@@ -10,7 +10,6 @@
 #include "cache/products.cuh"
 
 constexpr int WARPS = Config::row_warps * Config::slices, ITEM_BYTES = bytes_of(Config::cache_type);
-constexpr int STARTING_TILES = 1;
 // The channels that are computed with.
 constexpr int KEY_DIM = 32 * ceil_div(Config::head_dim, 32);
 constexpr int SLICE = 32 * ceil_div(Config::value_dim, 32 * Config::slices), VALUE_DIM = SLICE * Config::slices;
@@ -39,7 +38,7 @@ struct Run {
 
   // The first steps only start loading.
   DEVICE void attend() {
-    if (first_tile >= end_tile) return;
+    if (first_tile >= end_tile) return await_previous_grid();
     Slot next = slot(first_tile);
     await_previous_grid();
     Rules rules{sequence};
@@ -66,10 +65,18 @@ struct Run {
       const u32 row = quad() + 8 * r;
       const float total = sum_over<4>(softmax.sum[r]) + poison;
       if (warp_row + row >= rows) continue;
-      const i64 token = p.problem.queries.flat(index, sequence.queries) + query(row);
+      const Token token = p.problem.queries.token(index, sequence.queries, query(row));
       const i64 piece = starts_row ? p.first_piece(token, head(row)) : p.later_piece(worker, kv_head, warp_row + row);
       if (slice == 0 && quad_lane() == 0) p.notes[piece] = {softmax.top[r], total, worker, followers};
-      sums.store(p.sums + piece * Config::value_dim + slice * SLICE, r, Config::value_dim - slice * SLICE);
+      const int first_channel = slice * SLICE, channels = Config::value_dim - first_channel;
+      if (starts_row && followers == 0) {
+        Ending ending(p, token, head(row), slice == 0 && quad_lane() == 0);
+        ending.close(softmax.top[r], total);
+        sums.for_each_run(r, channels, [&](int at, const auto& run) { ending.write(first_channel + at, run); });
+      } else {
+        float* const stored = p.sums + piece * Config::value_dim + first_channel;
+        sums.for_each_run(r, channels, [&](int at, const auto& run) { store_floats(stored + at, run); });
+      }
     }
   }
 
@@ -129,9 +136,10 @@ struct Run {
   }
 
   DEVICE void load_queries() const {
-    const int row = lane() % 16, batch = p.problem.queries.bounds ? 0 : index;
+    const int row = lane() % 16;
+    const Token token = p.problem.queries.token(index, sequence.queries, query(row));
     auto fetch = [&](auto& tile, const Rows& source, int dim) {
-      const char* own = source.row(batch, head(row), sequence.queries.start + query(row));
+      const char* own = source.row(token.batch, head(row), token.row);
       gather<16, Config::slices>(tile, warp_row, slice).start(warp_row + row < rows ? own : nullptr, 2 * dim);
     };
     fetch(shared.queries, p.q, Config::head_dim);
@@ -176,9 +184,10 @@ struct Run {
   }
 };
 
-// A sequence's work is a stint for each tile of its rows. A stint is counted in key tiles, after STARTING_TILES that
-// stand for the time that starting takes. So even a stint with no keys has a worker.
+// A sequence's work is a stint for each tile of its rows. A stint is counted in key tiles, after a few that stand for
+// the time that starting takes. So even a stint with no keys has a worker.
 struct Stints {
+  static constexpr int STARTING_TILES = 1;
   u32 count, length;
 
   DEVICE Stints(const DecodeParams& p, const Sequence& sequence) {
@@ -222,11 +231,12 @@ attn_decode(const __grid_constant__ DecodeParams p) {
   for (u64 left = share; left > 0 && index < p.problem.queries.sequences; ++index, offset = 0) {
     const CachedSequence sequence = p.cache.sequence(p.problem, index);
     const Stints stints(p, sequence);
+    if (stints.count == 0) index = walk_to({index, 0}, p.problem.queries.sequences, cost).sequence - 1;
     for (u32 stint = offset / stints.length, at = offset % stints.length; left > 0 && stint < stints.count; ++stint) {
       // Unless stints may be split, each goes to the worker in whose share it starts.
       const u32 own = min(u64(stints.length - at), left), end = p.splits ? at + own : stints.length;
       if (p.splits || at == 0) {
-        const int first_tile = max(int(at) - STARTING_TILES, 0), end_tile = end - STARTING_TILES;
+        const int first_tile = max(int(at) - stints.STARTING_TILES, 0), end_tile = end - stints.STARTING_TILES;
         Run run{p, shared, sequence, index, kv_head, stint * TILE_ROWS, first_tile, end_tile};
         run.attend();
         run.store(at == 0, worker, (stints.length - end + share - 1) / share);

@@ -1,6 +1,5 @@
-// Joins the pieces of each row, and writes the output. A thread takes four channels of some of a row's pieces.
+// Writes the rows that were split, and those of no sequence. A thread takes four channels of some of a row's pieces.
 #pragma once
-#include "attention/output.cuh"
 #include "cache/pieces.cuh"
 #include "ptx/grid.cuh"
 
@@ -49,23 +48,23 @@ struct Partial {
 
 // For the whole warp; `index` counts the threads that a token needs. What follows the wait for the pieces adds to the
 // time of the call, so all that does not depend on them comes first.
-DEVICE void merge(const DecodeParams& p, u32 flat_token, Token token, u32 index) {
+DEVICE void merge(const DecodeParams& p, Token token, u32 index) {
   constexpr u32 QUADS = Config::value_dim / 4, AT_ONCE = 6;
   const u32 sharers = p.sharers.value, sharer = index % p.sharers, channel = index / p.sharers % QUADS * 4;
   const bool exists = index / p.sharers / QUADS < p.problem.heads, has_pieces = exists && token.is_used;
   const u32 head = exists ? index / p.sharers / QUADS : 0, kv_head = head / p.group;
-  const i64 first = p.first_piece(flat_token, head);
+  const i64 first = p.first_piece(token, head);
   i64 later = p.later_piece(1 + sharer, kv_head, token.index * p.group.value + head % p.group);
   const PieceNote* first_note = p.notes + first;
   const float* first_sums = p.sums + first * Config::value_dim + channel;
-  char* out = p.out.row(token.batch, head, token.row) + 2 * channel;
-  const float sink = p.terms.sinks ? p.terms.sinks[head] : -infinity();
-  const float descale = token.is_used ? p.terms.v_descale.at(token.sequence, kv_head) : 0;
-  settle(later), settle(first_note), settle(first_sums), settle(out);
+  Ending ending(p, token, head, channel == 0);
+  settle(later), settle(first_note), settle(first_sums), settle(ending.out);
   await_previous_grid(), let_next_grid_start();
 
   const PieceNote note = has_pieces ? *first_note : PieceNote{};
-  Partial row = Partial::read(first_note, first_sums, has_pieces && sharer == 0);
+  const bool is_done = !exists || (has_pieces && note.followers == 0);
+  if (!any_lane(!is_done)) return;
+  Partial row = Partial::read(first_note, first_sums, note.followers > 0 && sharer == 0);
   const u32 worker_pieces = p.problem.kv_heads * TILE_ROWS, stride = sharers * worker_pieces;
   _Pragma("unroll 1") for (int done = 0; done + sharer < note.followers; done += AT_ONCE * sharers) {
     const i64 piece = later + (note.worker + done) * worker_pieces;
@@ -79,32 +78,20 @@ DEVICE void merge(const DecodeParams& p, u32 flat_token, Token token, u32 index)
     row.join(parts);
   }
   if (sharers > 1) row.join_lanes(sharers);
-  if (!exists || sharer > 0) return;
-
-  const bool empty = row.total == 0;
-  float gain = 1;
-  if (p.lse || p.terms.sinks) {
-    float lse = empty ? -infinity() : RowSoftmax{{row.top}}.log_sum_exp(0, row.total);
-    gain = add_sink(lse, sink);
-    const i64 lse_row = i64(token.batch) * p.problem.heads + head;
-    if (p.lse && channel == 0) p.lse[lse_row * p.problem.queries.total + token.row] = lse;
-  }
-  const float factor = __fdividef(gain, row.total);
-  scale_rows<8>(row.sum, {factor, factor});
-  auto pair = [&](int c) { return empty ? 0 : pack<Config::dtype>(row.sum[c] * descale, row.sum[c + 1] * descale); };
-  *reinterpret_cast<uint2*>(out) = {pair(0), pair(2)};
+  if (is_done || sharer > 0) return;
+  ending.close(row.top, row.total);
+  ending.write(channel, row.sum);
 }
 
 // The decoding kernel lets this one start only once all that the call was given is there to be read.
-extern "C" __global__ void __launch_bounds__(MERGE_THREADS, 4) attn_merge(const __grid_constant__ DecodeParams p) {
-  const u32 flat_token = blockIdx.x / p.token_blocks;
-  const Token token = p.problem.queries.token(flat_token);
+extern "C" __global__ void __launch_bounds__(MERGE_THREADS, 3) attn_merge(const __grid_constant__ DecodeParams p) {
+  const Token token = p.problem.queries.token(blockIdx.x / p.token_blocks);
   if (token.is_used && p.problem.queries.whole(token.sequence).length >= p.cache.long_queries) {
     return await_previous_grid();
   }
   const u32 end = p.problem.heads * (Config::value_dim / 4) * p.sharers.value;
   const u32 stride = p.token_blocks.value * MERGE_THREADS;
   _Pragma("unroll 1") for (u32 first = blockIdx.x % p.token_blocks * MERGE_THREADS; first < end; first += stride) {
-    merge(p, flat_token, token, first + threadIdx.x);
+    merge(p, token, first + threadIdx.x);
   }
 }

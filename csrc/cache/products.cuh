@@ -6,8 +6,6 @@
 #include "cache/pieces.cuh"
 #include "ptx/mma.cuh"
 
-constexpr bool FP8_CACHE = Config::cache_type == Dtype::e4m3;
-
 // Two pieces of 16 rows: the first piece's rows, in two halves, and then the second's.
 template <bool TRANSPOSED = false, class Tile>
 DEVICE void load_square(u32 (&m)[4], Tile& tile, int row, int piece, u32 lane) {
@@ -75,6 +73,9 @@ DEVICE void add_scores(float (&scores)[TILE_KEYS / 2], Queries& queries, int fir
   }
 }
 
+DEVICE void store_floats(float* at, const float (&x)[2]) { *reinterpret_cast<float2*>(at) = {x[0], x[1]}; }
+DEVICE void store_floats(float* at, const float (&x)[4]) { *reinterpret_cast<float4*>(at) = {x[0], x[1], x[2], x[3]}; }
+
 // The weighted sum of DIM channels of the values.
 template <int DIM>
 struct ValueSums {
@@ -107,14 +108,16 @@ struct ValueSums {
     UNROLL for (int i = 0; i < DIM / 2; ++i) sum[i] *= decay[row_of(i)];
   }
 
-  // Writes those of row r's channels that are below `count`.
-  DEVICE void store(float* row, int r, int count) const {
-    const int t = quad_lane();
-    UNROLL for (int channel = 0; channel < DIM; channel += FP8_CACHE ? 16 : 8) {
+  // Calls write(channel, sums) for each run of adjacent channels that the thread has of row r, below `count`.
+  template <class Write>
+  DEVICE void for_each_run(int r, int count, Write write) const {
+    constexpr int RUN = FP8_CACHE ? 4 : 2;
+    const int first = RUN * quad_lane();
+    UNROLL for (int channel = 0; channel < DIM; channel += 4 * RUN) {
       const float* x = sum + channel / 2 + 2 * r;
-      if (channel >= count) continue;
-      if constexpr (FP8_CACHE) reinterpret_cast<float4*>(row + channel)[t] = {x[0], x[4], x[1], x[5]};
-      else reinterpret_cast<float2*>(row + channel)[t] = {x[0], x[1]};
+      float run[RUN];
+      UNROLL for (int c = 0; c < RUN; ++c) run[c] = FP8_CACHE ? x[c % 2 * 4 + c / 2] : x[c];
+      if (channel < count) write(first + channel, run);
     }
   }
 };

@@ -15,6 +15,7 @@ struct Gatherer {
   Shared& shared;
   const int warp = uniform(threadIdx.x / 32);
   u32 streamed = 0;
+  int sequence_in_hand = 0, its_first_job = 0;  // of a packed call
 
   DEVICE void run() {
     int job = p.schedule.first();
@@ -33,7 +34,7 @@ struct Gatherer {
       }
       sync_group<C::groups>(C::groups);
       if (thread() == 0) Loader<C>{p, shared, n}.load_queries(work), job = p.schedule.after(job);
-      job = uniform(job);
+      job = uniform(job);  // the largest is the first thread's
       if (warp < 2) stream(work, shared.key_tiles, shared.key_ring, p.cache.k, p.problem.head_dim);
       else stream(work, shared.value_tiles, shared.value_ring, p.cache.v, p.problem.value_dim);
     }
@@ -41,7 +42,7 @@ struct Gatherer {
 
  private:
   // For a whole warp. Packed sequences that are short are left to the decoding kernel.
-  DEVICE void describe(int job, Work& work) const {
+  DEVICE void describe(int job, Work& work) {
     auto ranks = [&](int index) {
       const int queries = p.problem.queries.whole(index).length;
       return queries >= p.cache.long_queries ? ceil_div(queries, Loader<C>::TILE_QUERIES) : 0;
@@ -49,7 +50,8 @@ struct Gatherer {
     Location found{0, job};
     if constexpr (C::packed) {
       auto jobs = [&](int index) { return i64(ranks(index)) * p.problem.heads; };
-      found = locate(p.problem.queries.sequences, jobs, [&](i64) { return job; });
+      found = walk_to({sequence_in_hand, job - its_first_job}, p.problem.queries.sequences, jobs);
+      sequence_in_hand = found.sequence, its_first_job = job - found.offset;
     }
     if (thread() > 0) return;
     work.groups = 0;

@@ -126,10 +126,10 @@ struct Share {
     }
     UNROLL for (int r = 0; r < 2; ++r) {
       factor[r] = __fdividef(C::dropout ? gain[r] * p.dropout.gain : gain[r], weights.all[r]);
+      if constexpr (C::cache_type == Dtype::e4m3) factor[r] = scaled(factor[r], work.gain, work.gain);
       mass[r] = C::dropout ? weights.kept[r] * factor[r] : gain[r];
     }
     scale_rows<C::value_dim>(accumulator.sum, factor);
-    if constexpr (C::cache_type == Dtype::e4m3) scale_rows<C::value_dim>(accumulator.sum, {work.gain, work.gain});
     if (Shared::FP8_VALUES && tiles.end > 0) {
       await_previous_grid();
       dequantize<C::value_dim>(accumulator.sum, mass, p.values, kv_head_index(), p.problem.value_dim);

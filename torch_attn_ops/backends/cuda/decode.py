@@ -20,7 +20,7 @@ _ADDRESSES = struct.Struct(f"={3 * ROWS}3Q")
 _SIZES = struct.Struct(f"={3 * DIVISOR}2i{2 * DIVISOR}i")
 _NOTE_FLOATS = 4
 _MERGE_THREADS = 256
-_MERGE_BLOCKS = 4  # that a multiprocessor holds
+_MERGE_BLOCKS = 3  # that a multiprocessor holds
 _PIECES_AT_ONCE = 6  # that a merging thread reads
 
 
