@@ -4,9 +4,11 @@ from typing import Protocol
 
 from torch import Tensor
 
+from ..meta.backward import BackwardCall, Results
 from ..meta.cache import CacheCall, CacheTensors
 from ..meta.call import Call, Tensors
 from ..meta.device import Capabilities
+from ..meta.outputs import Gradients
 from ..meta.rotary import Rotary, RotaryTensors
 from ..meta.staging import Form, Sources, Staging
 
@@ -15,8 +17,18 @@ class Backend(Protocol):
     def refusals(self, call: Call, device: Capabilities) -> list[str]:
         """Why this back end cannot serve the call; empty if it can. `call.precision` may still be "auto"."""
 
-    def forward(self, call: Call, device: Capabilities, tensors: Tensors, out: Tensor, lse: Tensor | None) -> None:
+    def forward(
+        self,
+        call: Call,
+        device: Capabilities,
+        tensors: Tensors,
+        out: Tensor,
+        lse: Tensor | None,
+        remainder: Tensor | None = None,
+    ) -> None:
         """Write attention into `out`, which is laid out like q and may be q itself, and into the contiguous `lse`.
+
+        `remainder` comes only with `lse`, and is laid out like it. `Results` says what it holds.
 
         `call.precision` is no longer "auto". The kernel back ends get no call without queries or keys, and may rely
         on this much:
@@ -28,6 +40,23 @@ class Backend(Protocol):
         - The mask is 4-D, with size 1 wherever it broadcasts, and any strides and alignment.
         - A staged form has the call's batch. Its data is (B, heads, ...) in either layout, 16-byte aligned, with any
           first two strides and contiguous beyond them. Its other tensors are contiguous and 16-byte aligned.
+        """
+
+    def backward_refusals(self, call: BackwardCall, device: Capabilities) -> list[str]:
+        """Why this back end cannot give the gradients; empty if it can."""
+
+    def backward(
+        self, call: BackwardCall, device: Capabilities, tensors: Tensors, results: Results, gradients: Gradients
+    ) -> None:
+        """Write the gradients. The kernel back ends get no empty tensor, `tensors` as in `forward`, and this much:
+
+        - out and grad_out are as q is. lse, remainder and grad_lse are contiguous fp32.
+        - There is always a place for the gradients of q, k and v, laid out like them, with aligned rows that do not
+          overlap. Every row is to be written. Those outside the sequences, or that see no key, are zero.
+        - `gradients.attn_mask`, if wanted, is contiguous fp32 zeros, in the shape of the user's mask made 4-D. So it
+          has size 1 only where that has, and not where `tensors.attn_mask` stands for a stride of 0.
+        - `gradients.sinks`, if wanted, is laid out like lse, and is to get each row's delta. That is -dlse in the rows
+          outside the sequences, whose grad_out may be NaN, as may both gradients of a row whose lse is -inf.
         """
 
     def staging_refusals(self, staging: Staging, device: Capabilities) -> list[str]:

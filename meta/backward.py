@@ -1,0 +1,42 @@
+"""The backward pass of an attention call, as a hashable description and the tensors that go with it.
+
+With s a score after softcap, ALiBi and the mask, and `kept` dropout's mask over 1 - dropout_p:
+
+    P     = exp((s - lse) - remainder)
+    delta = rowsum(dO * out) - dlse
+    dS    = P * (kept * (dO @ V.T) - delta)          the mask's gradient; times 1 - tanh² under softcap for dQ and dK
+    dV    = (kept * P).T @ dO,    dQ = scale * dS @ K,    dK = scale * dS.T @ Q
+
+In the fp8 precision the two products that sum over channels are in e4m3. The scores are the forward's own, from the same
+codes of Q and K, so they agree with its lse. `dO @ V.T` takes the forward's codes of V. Its other operand is dO times V's
+channel scales, rounded with one scale a row, and delta uses the same rounded dO, so that the two still cancel. The three
+products that sum over tokens are in 16 bits, because Hopper's FP8 accumulator truncates a long sum. Without softcap, dQ
+takes K less its mean, and then the mean times what a row of dS should add up to: rounding then gains nothing from an
+offset in K.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from .call import Call
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class BackwardCall(Call):
+    """Its precision is "exact" or "fp8": a quantized `sage` call has the gradients of exact attention."""
+
+    mask_gradient: bool
+
+
+class Results(NamedTuple):
+    """What the forward gave, at the BackwardCall's precision, and the gradients that came back."""
+
+    out: Tensor
+    lse: Tensor
+    # What rounding took from lse: log(sum(exp(s - lse))) over a row and its sink, or 0 if lse is -inf. It matters where
+    # scores are far from zero, as in a row that a mask fills with finfo.min.
+    remainder: Tensor
+    grad_out: Tensor
+    grad_lse: Tensor | None
