@@ -15,6 +15,7 @@ takes K less its mean, and then the mean times what a row of dS should add up to
 offset in K.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -28,6 +29,12 @@ class BackwardCall(Call):
     """Its precision is "exact" or "fp8": a quantized `sage` call has the gradients of exact attention."""
 
     mask_gradient: bool
+
+
+@functools.lru_cache(maxsize=1024)
+def backward_of(call: Call, mask_gradient: bool) -> BackwardCall:
+    precision = "fp8" if call.precision == "fp8" else "exact"
+    return BackwardCall(**vars(call) | {"precision": precision}, mask_gradient=mask_gradient)
 
 
 class Results(NamedTuple):

@@ -8,13 +8,24 @@ from torch import Tensor
 
 from .arguments import describe
 from .forms import describe_staged, empty_form
-from .outputs import as_results, empty_gradients, empty_outputs
+from .outputs import as_results, copy_of_seed, empty_gradients, empty_outputs, empty_with_remainder
 from .staging_arguments import StagingArguments, describe_staging
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, with_lse: bool, *values: Any) -> tuple[Tensor, Tensor]:
     call, _ = describe(q, k, v, values, traced=True)
     return as_results(*empty_outputs(call, q, with_lse))
+
+
+def forward_with_remainder(q: Tensor, k: Tensor, v: Tensor, *values: Any) -> tuple[Tensor, ...]:
+    call, tensors = describe(q, k, v, values, traced=True)
+    return *empty_with_remainder(call, q), copy_of_seed(tensors)
+
+
+def backward_with_remainder(
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, remainder: Tensor | None, *rest: Any
+) -> tuple[Tensor, ...]:
+    return backward(q, k, v, out, lse, *rest)
 
 
 def backward(

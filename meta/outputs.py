@@ -40,6 +40,16 @@ def as_results(out: Tensor, lse: Tensor | None) -> tuple[Tensor, Tensor]:
     return out, out.new_empty(0) if lse is None else lse
 
 
+def empty_with_remainder(call: Call, q: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """out, lse and its remainder."""
+    return q.new_empty(*out_shape(call), dtype=call.out_dtype), empty_lse(call, q), empty_lse(call, q)
+
+
+def copy_of_seed(tensors: Tensors) -> Tensor:
+    """It has no elements if there is no seed."""
+    return tensors.q.new_empty(0, dtype=torch.int64) if tensors.seed is None else tensors.seed.clone()
+
+
 def empty_lse(call: Call, q: Tensor) -> Tensor:
     shape = (call.heads, call.q_len) if call.layout == "packed" else (call.batch, call.heads, call.q_len)
     return q.new_empty(shape, dtype=accumulator(call.dtype))

@@ -99,7 +99,7 @@ def test_checkpointing_repeats_the_dropout_mask(device):
 
 def test_lse_is_made_only_for_those_who_need_it(device, monkeypatch):
     lses = []
-    monkeypatch.setattr(dispatch, "forward", lambda call, tensors, out, lse: lses.append(lse is not None))
+    monkeypatch.setattr(dispatch, "forward", lambda call, tensors, out, lse, *_: lses.append(lse is not None))
     plain, learnt = qkv(device), qkv(device, grad=True)
     sage(*plain), sage_with_lse(*plain), sage(*learnt), torch.no_grad()(sage)(*learnt)
     assert lses == [False, True, True, False]

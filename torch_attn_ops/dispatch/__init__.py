@@ -2,7 +2,19 @@
 
 from .cache import turn, use_cache, with_alignment
 from .choice import Choice, choose
+from .gradients import backward, check_backward
 from .probe import probe
-from .run import backward, forward, stage
+from .run import forward, stage
 
-__all__ = ["Choice", "backward", "choose", "forward", "probe", "stage", "turn", "use_cache", "with_alignment"]
+__all__ = [
+    "Choice",
+    "backward",
+    "check_backward",
+    "choose",
+    "forward",
+    "probe",
+    "stage",
+    "turn",
+    "use_cache",
+    "with_alignment",
+]

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, cast
 
 from ..backends import Backend
+from ..meta.backward import BackwardCall
 from ..meta.cache import CacheCall
 from ..meta.call import BACKENDS, Call
 from ..meta.device import Capabilities, is_capturing
@@ -19,7 +20,7 @@ from .probe import probe
 BACKEND_VARIABLE = "TORCH_ATTN_OPS_BACKEND"
 _UNALIGNED = "it would have to copy the caches, whose rows are not all contiguous and 16-byte aligned"
 
-Job = TypeVar("Job", Call, CacheCall, Staging, Rotary)
+Job = TypeVar("Job", Call, BackwardCall, CacheCall, Staging, Rotary)
 
 
 @dataclass(frozen=True)
@@ -50,10 +51,13 @@ def backend_named(name: str) -> Backend:
     return cast(Backend, importlib.import_module(f"..backends.{name}", __package__))
 
 
+def wanted_backend(call: Call | Staging | Rotary) -> str:
+    return (os.environ.get(BACKEND_VARIABLE) or "auto") if call.backend == "auto" else call.backend
+
+
 def choose(call: Call | Staging | Rotary) -> Choice[Any]:
     """The back end and precision that the call gets here and now. Raises ValueError if a named back end refuses."""
-    wanted = (os.environ.get(BACKEND_VARIABLE) or "auto") if call.backend == "auto" else call.backend
-    device = probe(call.device)
+    wanted, device = wanted_backend(call), probe(call.device)
     return _choose(call, wanted, device, device.capture_fault is not None and is_capturing(call.device))
 
 
@@ -81,15 +85,18 @@ def _choose(call: Call | Staging | Rotary, wanted: str, device: Capabilities, un
             return Choice(dataclasses.replace(call, backend=name), device, refusals, warning)
         precision = fastest_precision(call, name, device) if call.precision == "auto" else call.precision
         return Choice(dataclasses.replace(call, backend=name, precision=precision), device, refusals, warning)
+    work = "this call's backward" if isinstance(call, BackwardCall) else "this call"
     if wanted == "auto":
-        raise ValueError(f"no back end can serve this call{_listed(refusals)}")
+        raise ValueError(f"no back end can serve {work}{_listed(refusals)}")
     named_by = "backend" if call.backend == wanted else BACKEND_VARIABLE
-    raise ValueError(f"{named_by}={wanted!r} cannot serve this call{_listed(refusals)}")
+    raise ValueError(f"{named_by}={wanted!r} cannot serve {work}{_listed(refusals)}")
 
 
 def _refusals(backend: Backend, call: Call | Staging | Rotary, device: Capabilities) -> list[str]:
     if isinstance(call, CacheCall):
         return backend.cache_refusals(call, device)
+    if isinstance(call, BackwardCall):
+        return backend.backward_refusals(call, device) if hasattr(backend, "backward") else ["it has no backward"]
     if isinstance(call, Rotary):
         return backend.rotary_refusals(call, device)
     return backend.refusals(call, device) if isinstance(call, Call) else backend.staging_refusals(call, device)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..backends.limits import MAX_LENGTH
 from ..backends.masks import compact, key_shares
+from ..meta.backward import Results
 from ..meta.call import Call, Staged, Tensors
 from ..meta.quantized import QuantizedKeys, QuantizedQueries, QuantizedValues
 from ..meta.staging import Sources, Staging
@@ -32,6 +33,12 @@ def for_kernels(call: Call, tensors: Tensors) -> Tensors:
         name: _CONVERSIONS[name](getattr(tensors, name), call) for name in call.options if name in _CONVERSIONS
     }
     return tensors._replace(**converted)
+
+
+def results_for_kernels(results: Results) -> Results:
+    out, lse, remainder, grad_out, grad_lse = results
+    grad_lse = None if grad_lse is None else _dense(grad_lse)
+    return Results(with_aligned_rows(out), _dense(lse), _dense(remainder), with_aligned_rows(grad_out), grad_lse)
 
 
 def with_whole_batch(call: Call, tensors: Tensors, staged: Staged) -> Tensors:

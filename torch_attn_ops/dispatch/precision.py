@@ -1,5 +1,6 @@
 """What `precision="auto"` means for a call: the fastest precision, where a less accurate one has to win by 5%."""
 
+import functools
 from typing import NamedTuple
 
 from ..meta.call import Call
@@ -44,6 +45,12 @@ def fastest_precision(call: Call, backend: str, device: Capabilities) -> str:
             if serves and all(has >= needs for has, needs in zip(work, least, strict=True)):
                 return precision
     return "exact"
+
+
+@functools.lru_cache(maxsize=1024)
+def is_surely_exact(call: Call, device: Capabilities) -> bool:
+    """Whether "auto" is exact on every back end, and so whichever one served the call."""
+    return all(fastest_precision(call, backend, device) == "exact" for backend in _WINS_FROM)
 
 
 def _work(call: Call) -> Work:

@@ -8,29 +8,28 @@ from torch import Tensor
 
 from ..backends import torch as plain
 from ..meta.call import Call, Tensors
-from ..meta.outputs import Gradients
 from ..meta.rotary import Rotary
 from ..meta.staging import Form, Staging
 from ..meta.staging_arguments import StagingArguments
 from . import operands
 from .choice import Choice, backend_named, choose
-from .probe import probe
 
 _warned: set[tuple[torch.device, str]] = set()
 
 
-def forward(call: Call, tensors: Tensors, out: Tensor, lse: Tensor | None) -> None:
-    """Write attention into `out`, which has any strides and may be q itself, and into the contiguous `lse`."""
+def forward(call: Call, tensors: Tensors, out: Tensor, lse: Tensor | None, remainder: Tensor | None = None) -> None:
+    """Write attention into `out`, which has any strides and may be q itself, and the rest into contiguous tensors."""
     choice = choose_aloud(call)
     call, device = choice.call, choice.device
     if tensors.staged is not None:
         tensors = operands.with_whole_batch(call, tensors, tensors.staged)
     if call.backend == "torch" or 0 in (call.batch, call.k_len) or out.numel() == 0:
-        plain.forward(call, device, tensors, out, lse)
+        plain.forward(call, device, tensors, out, lse, remainder)
         return
     view = operands.aligned_view(out)
     target = operands.empty_with_aligned_rows(out) if view is None else view
-    backend_named(call.backend).forward(call, device, operands.for_kernels(call, tensors), target, lse)
+    results = (target, lse) if remainder is None else (target, lse, remainder)
+    backend_named(call.backend).forward(call, device, operands.for_kernels(call, tensors), *results)
     if view is None:
         out.copy_(target)
 
@@ -44,19 +43,6 @@ def stage(staging: Staging, x: Tensor, arguments: StagingArguments, form: Form) 
     else:
         sources = sources._replace(x=operands.with_aligned_rows(sources.x))
         backend_named(choice.backend).stage(choice.call, choice.device, sources, form)
-
-
-def backward(
-    call: Call,
-    tensors: Tensors,
-    out: Tensor,
-    lse: Tensor,
-    grad_out: Tensor,
-    grad_lse: Tensor | None,
-    gradients: Gradients,
-) -> None:
-    """Write each of `gradients` that is not None. Only the torch back end has a backward, so it serves every call."""
-    plain.backward(call, probe(call.device), tensors, out, lse, grad_out, grad_lse, gradients)
 
 
 def choose_aloud(call: Call | Staging | Rotary) -> Choice[Any]:

@@ -7,15 +7,16 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ..meta.arguments import Arguments
-from ..meta.call import TENSOR_OPTIONS
+from .. import dispatch
+from ..meta.arguments import Arguments, describe
 from ..meta.forms import describe_staged
 from ..meta.outputs import Gradients
 from . import inner
 from .library import LIBRARY, implement
-from .private import any_requires_grad, below_autograd, hide_from_dynamo, in_forward_ad, traced_footprint
+from .private import any_requires_grad, below_autograd, hide_from_dynamo, in_forward_ad, is_plain, traced_footprint
 
 _INPUTS = ("q", "k", "v", *Arguments._fields)  # of _Attention
+_SEED = Arguments._fields.index("seed")
 _FOR_INFERENCE = "is for inference, and has no gradient; sage has one"
 
 
@@ -25,23 +26,28 @@ def wants_derivatives(*args: Any, **options: Any) -> bool:
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, *values: Any) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, *values: Any) -> tuple[Tensor, ...]:
         with below_autograd():
-            out, lse = inner.forward(q, k, v, True, *values)
-        options = Arguments(*values)._asdict()
-        ctx.save_for_backward(q, k, v, out, lse, *[options.pop(name) for name in TENSOR_OPTIONS])
-        ctx.options = options
+            out, lse, remainder, seed = inner.forward_with_remainder(q, k, v, *values)
+        # Trailing defaults stay left out, which spares the backward's host time too.
+        ctx.values = [None if isinstance(x, Tensor) else x for x in values]
+        tensors = [x if isinstance(x, Tensor) else None for x in values]
+        if len(values) > _SEED and values[_SEED] is not None:
+            tensors[_SEED] = seed
+        ctx.save_for_backward(q, k, v, out, lse, remainder, *tensors)
+        ctx.mark_non_differentiable(remainder)
         ctx.set_materialize_grads(False)
-        return out, lse
+        return out, lse, remainder, seed
 
     @staticmethod
-    def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        q, k, v, out, lse, *rest = ctx.saved_tensors
-        options = dict(zip(TENSOR_OPTIONS, rest, strict=True), **ctx.options)
-        needed = dict(zip(_INPUTS, ctx.needs_input_grad, strict=True))
-        wanted = [needed[name] for name in Gradients._fields]
+    def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+        q, k, v, out, lse, remainder, *tensors = ctx.saved_tensors
+        values = [value if x is None else x for x, value in zip(tensors, ctx.values, strict=True)]
+        needed = dict(zip(_INPUTS, ctx.needs_input_grad, strict=False))
+        wanted = [needed.get(name, False) for name in Gradients._fields]
         grad_out = torch.zeros_like(out) if grad_out is None else grad_out
-        gradients = Gradients(*inner.backward(q, k, v, out, lse, grad_out, grad_lse, wanted, **options))
+        found = inner.backward_with_remainder(q, k, v, out, lse, remainder, grad_out, grad_lse, wanted, *values)
+        gradients = Gradients(*found)
         return tuple(getattr(gradients, name) if need else None for name, need in needed.items())
 
 
@@ -79,14 +85,24 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, with_lse: bool, *values: Any) -> A
     if not needs_graph((q, k, v, *values)):
         with below_autograd():
             return inner.forward(q, k, v, with_lse, *values)
+    # The backward gets lse even from a program that was traced without gradients, and so never asked for it.
+    out, lse, *_ = inner.forward_with_remainder(q, k, v, *values)
+    return out, lse if with_lse else q.new_empty(0)
+
+
+def _forward_with_remainder(keys: Any, q: Tensor, k: Tensor, v: Tensor, *values: Any) -> Any:
+    if not needs_graph((q, k, v, *values)):
+        with below_autograd():
+            return inner.forward_with_remainder(q, k, v, *values)
     arguments = Arguments(*values)
     refuse_slopes_gradient(arguments.alibi_slopes)
     if q.dtype == torch.float8_e4m3fn:
         reason = "fp8 has no gradient for float8_e4m3fn inputs; give it the float tensors, which it quantizes itself"
-        return without_gradient(inner.forward, (q, k, v, with_lse, *values), reason)
-    # The backward gets lse even from a program that was traced without gradients, and so never asked for it.
-    out, lse = _Attention.apply(q, k, v, *arguments)
-    return out, lse if with_lse else q.new_empty(0)
+        return without_gradient(inner.forward_with_remainder, (q, k, v, *values), reason)
+    if is_plain(keys):
+        mask = arguments.attn_mask
+        dispatch.check_backward(describe(q, k, v, values)[0], mask is not None and mask.requires_grad)
+    return _Attention.apply(q, k, v, *values)
 
 
 def refuse_slopes_gradient(slopes: Tensor | None) -> None:
@@ -142,6 +158,7 @@ def _double_backward(ctx: Any, *grads: Tensor) -> NoReturn:
 
 
 implement("_forward", "Autograd", _forward)
+implement("_forward_with_remainder", "Autograd", _forward_with_remainder, with_keyset=True)
 implement("_forward_out", "Autograd", _forward_out)
 implement("_quantize", "Autograd", _quantize)
 implement("_staged", "Autograd", _staged)
@@ -149,3 +166,4 @@ implement("_staged_out", "Autograd", _staged_out)
 hide_from_dynamo(_Attention.backward)
 hide_from_dynamo(_Inference.backward)
 torch.library.register_autograd(inner.backward, _double_backward, lib=LIBRARY)
+torch.library.register_autograd(inner.backward_with_remainder, _double_backward, lib=LIBRARY)

@@ -9,11 +9,20 @@ from torch import Tensor
 from .. import dispatch
 from ..meta import fake
 from ..meta.arguments import Arguments, describe, spec_of
+from ..meta.backward import Results
 from ..meta.call import Call, Tensors
 from ..meta.checks import check_out
 from ..meta.forms import describe_staged, empty_form
 from ..meta.lengths import check_lengths, check_used
-from ..meta.outputs import as_results, empty_gradients, empty_lse, empty_outputs, out_shape
+from ..meta.outputs import (
+    as_results,
+    copy_of_seed,
+    empty_gradients,
+    empty_lse,
+    empty_outputs,
+    empty_with_remainder,
+    out_shape,
+)
 from ..meta.overlap import Footprint, check_overlap, named_tensors
 from ..meta.quantized import FORMS
 from ..meta.staging_arguments import StagingArguments, describe_staging
@@ -74,6 +83,15 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, with_lse: bool, *values: Any) -> t
     return as_results(*attend(*describe(q, k, v, values), with_lse))
 
 
+def _forward_with_remainder(q: Tensor, k: Tensor, v: Tensor, *values: Any) -> tuple[Tensor, ...]:
+    call, tensors = describe(q, k, v, values)
+    if call.options:
+        check_lengths(call, tensors)
+    results = empty_with_remainder(call, q)
+    dispatch.forward(call, tensors, *results)
+    return *results, copy_of_seed(tensors)
+
+
 def run_forward_out(q: Tensor, k: Tensor, v: Tensor, out: Tensor, *values: Any) -> None:
     _attend_into(*describe(q, k, v, values), out, None)
 
@@ -108,12 +126,17 @@ def _traced_staged_out(q: list[Tensor], k: list[Tensor], v: list[Tensor], out: T
     return empty_lse(call, tensors.q)
 
 
-def _backward(
+def _backward(q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    return _backward_with_remainder(q, k, v, out, lse, None, *rest)
+
+
+def _backward_with_remainder(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     out: Tensor,
     lse: Tensor,
+    remainder: Tensor | None,
     grad_out: Tensor,
     grad_lse: Tensor | None,
     wanted: Sequence[bool],
@@ -123,7 +146,8 @@ def _backward(
         values = Arguments(*values)._replace(deterministic=True)
     call, tensors = describe(q, k, v, values)
     gradients = empty_gradients(tensors, wanted)
-    dispatch.backward(call, tensors, out, lse, grad_out, grad_lse, gradients)
+    results = Results(out, lse, lse if remainder is None else remainder, grad_out, grad_lse)
+    dispatch.backward(call, tensors, results, gradients, complete=remainder is not None)
     return tuple(q.new_empty(0) if grad is None else grad for grad in gradients)
 
 
@@ -133,14 +157,27 @@ def _no_backward(grad: Tensor, size: Sequence[int], dtype: torch.dtype, reason: 
 
 forward = _define("_forward", "bool with_lse", "Tensor out, Tensor lse", _forward, fake.forward)
 forward_out = _define("_forward_out", "Tensor(a!) out", "", run_forward_out, _traced_forward_out)
-# `wanted` and the results follow meta.outputs.Gradients. A gradient that is not wanted has no elements.
-backward = _define(
-    "_backward",
-    "Tensor out, Tensor lse, Tensor grad_out, Tensor? grad_lse, bool[] wanted",
-    "Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor grad_attn_mask, Tensor grad_sinks",
-    _backward,
-    fake.backward,
+# The forward of a call that will be differentiated. It returns its seed too, so that a checkpoint which keeps this op's
+# results also keeps their dropout, whatever the generator gives when the rest is recomputed.
+forward_with_remainder = _define(
+    "_forward_with_remainder",
+    "",
+    "Tensor out, Tensor lse, Tensor remainder, Tensor used_seed",
+    _forward_with_remainder,
+    fake.forward_with_remainder,
 )
+# `wanted` and the results follow meta.outputs.Gradients. A gradient that is not wanted has no elements.
+_INCOMING = "Tensor grad_out, Tensor? grad_lse, bool[] wanted"
+_GRADIENTS = "Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor grad_attn_mask, Tensor grad_sinks"
+backward_with_remainder = _define(
+    "_backward_with_remainder",
+    f"Tensor out, Tensor lse, Tensor remainder, {_INCOMING}",
+    _GRADIENTS,
+    _backward_with_remainder,
+    fake.backward_with_remainder,
+)
+# For stored programs. It has to run the forward again.
+backward = _define("_backward", f"Tensor out, Tensor lse, {_INCOMING}", _GRADIENTS, _backward, fake.backward)
 quantize = opaque(
     "_quantize", f"(Tensor x, str role, {schema_of(StagingArguments._fields)}) -> Tensor[]", run_quantize, fake.quantize
 )

@@ -1,5 +1,6 @@
 """Attention in plain PyTorch: every option and gradient on any device, in tiles so that memory is linear in length."""
 
+from ...meta.backward import BackwardCall
 from ...meta.cache import CacheCall
 from ...meta.call import Call
 from ...meta.device import Capabilities
@@ -14,6 +15,7 @@ from .staging import stage
 
 __all__ = [
     "backward",
+    "backward_refusals",
     "cache_refusals",
     "forward",
     "refusals",
@@ -26,6 +28,10 @@ __all__ = [
 
 
 def refusals(call: Call, device: Capabilities) -> list[str]:
+    return fp8_refusals(call, device)
+
+
+def backward_refusals(call: BackwardCall, device: Capabilities) -> list[str]:
     return fp8_refusals(call, device)
 
 

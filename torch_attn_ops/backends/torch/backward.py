@@ -9,6 +9,7 @@ import contextlib
 import torch
 from torch import Tensor
 
+from ...meta.backward import BackwardCall, Results
 from ...meta.call import Call, Tensors
 from ...meta.device import Capabilities
 from ...meta.outputs import Gradients, accumulator
@@ -18,18 +19,11 @@ from .scores import bias_and_hide, cap, dropout_factors, mask_window, sink_logit
 
 
 def backward(
-    call: Call,
-    device: Capabilities,
-    tensors: Tensors,
-    out: Tensor,
-    lse: Tensor,
-    grad_out: Tensor,
-    grad_lse: Tensor | None,
-    gradients: Gradients,
+    call: BackwardCall, device: Capabilities, tensors: Tensors, results: Results, gradients: Gradients
 ) -> None:
     """Write each of `gradients` that is not None."""
     dtype = accumulator(call.dtype)
-    grad_out = call.heads_first(grad_out)
+    grad_out, grad_lse = call.heads_first(results.grad_out), results.grad_lse
     by_row = (*grad_out.shape[:3], 1)
     grad_lse = grad_out.new_zeros(by_row, dtype=dtype) if grad_lse is None else grad_lse.reshape(by_row)
     grad_mask = None if gradients.attn_mask is None else torch.zeros_like(gradients.attn_mask, dtype=dtype)
