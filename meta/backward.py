@@ -7,12 +7,15 @@ With s a score after softcap, ALiBi and the mask, and `kept` dropout's mask over
     dS    = P * (kept * (dO @ V.T) - delta)          the mask's gradient; times 1 - tanh² under softcap for dQ and dK
     dV    = (kept * P).T @ dO,    dQ = scale * dS @ K,    dK = scale * dS.T @ Q
 
-In the fp8 precision the two products that sum over channels are in e4m3. The scores are the forward's own, from the same
-codes of Q and K, so they agree with its lse. `dO @ V.T` takes the forward's codes of V. Its other operand is dO times V's
-channel scales, rounded with one scale a row, and delta uses the same rounded dO, so that the two still cancel. The three
-products that sum over tokens are in 16 bits, because Hopper's FP8 accumulator truncates a long sum. Without softcap, dQ
-takes K less its mean, and then the mean times what a row of dS should add up to: rounding then gains nothing from an
-offset in K.
+In the fp8 precision the two products that sum over channels are in e4m3. The scores are the forward's own, from the
+same codes of Q and K, so they agree with its lse. `dO @ V.T` takes the forward's codes of V. Its other operand is dO
+times V's channel scales, rounded with one scale a row. Delta and the product with V's centers use the same rounded dO,
+so that they still cancel. Where a code is subnormal or zero, those two take dO as it is: otherwise a constant channel,
+whose scale is tiny, would lose its center, which sinks and dropout do not cancel.
+
+The three products that sum over tokens are in 16 bits, because Hopper's FP8 accumulator truncates a long sum. Without
+softcap, dQ takes K less its mean, and then the mean times what a row of dS should add up to, which is dlse plus the
+sink's probability times delta: rounding then gains nothing from an offset in K.
 """
 
 import functools

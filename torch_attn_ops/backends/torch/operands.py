@@ -33,12 +33,17 @@ def operands(call: Call, tensors: Tensors, part: Part) -> Operands:
         k, v = descaled(k, part, tensors.q_descale, tensors.k_descale), descaled(v, part, tensors.v_descale)
         return Operands(q, k, v, weight_dtype=torch.float8_e4m3fn)
     codes = torch.float8_e4m3fn if call.precision == "fp8" else torch.int8
-    counted = None if call.staged else _counted_keys(tensors, part)
+    counted = None if call.staged else counted_keys(tensors, part)
     k, mean = _keys(call, tensors, part, counted, codes)
     q, offset = _queries(call, tensors, part, mean[:, :, None], codes)
     v, weight_dtype = _values(call, tensors, part, counted)
     q, k, v = (x.to(dtype).contiguous() for x in (q, k, v))
     return Operands(q, k, v, offset, weight_dtype)
+
+
+def narrow_dtype(call: Call) -> torch.dtype:
+    """That of a quantized precision's 16-bit products."""
+    return torch.float16 if call.dtype == torch.float16 else torch.bfloat16
 
 
 def descaled(x: Tensor, part: Part, *descales: Tensor | None) -> Tensor:
@@ -48,7 +53,7 @@ def descaled(x: Tensor, part: Part, *descales: Tensor | None) -> Tensor:
     return x
 
 
-def _counted_keys(tensors: Tensors, part: Part) -> Tensor | None:
+def counted_keys(tensors: Tensors, part: Part) -> Tensor | None:
     keys = part.keys
     if tensors.attn_mask is not None:
         mask = mask_window(tensors.attn_mask, part, Tile(slice(None), slice(None)))
@@ -87,5 +92,4 @@ def _values(call: Call, tensors: Tensors, part: Part, counted: Tensor | None) ->
     v = call.heads_first(tensors.v)
     if call.fp8_values:
         return quantize.rounded_values(part.keys.read(v, torch.float32), counted), torch.float8_e4m3fn
-    narrow = torch.float16 if call.dtype == torch.float16 else torch.bfloat16
-    return part.keys.read(v, narrow), narrow
+    return part.keys.read(v, narrow_dtype(call)), narrow_dtype(call)

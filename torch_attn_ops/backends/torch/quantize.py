@@ -68,6 +68,21 @@ def rounded_values(v: Tensor, counted: Tensor | None) -> Tensor:
     return data * scale + center
 
 
+def rounded_gradient(grad_out: Tensor, v: Tensor, counted: Tensor | None) -> Tensor:
+    """(B, H, S, Dv) rows of dO, as their e4m3 product with v's codes sees them."""
+    channel_scale = _value_codes(v.float(), counted)[1].repeat_interleave(grad_out.shape[1] // v.shape[1], 1)
+    scaled = grad_out.float() * channel_scale
+    largest = scaled.abs().amax(-1, keepdim=True).clamp(min=SMALLEST_RANGE)
+    data = _codes(scaled, FP8_MAX / largest, torch.float8_e4m3fn)
+    is_lost = data.abs() < torch.finfo(torch.float8_e4m3fn).smallest_normal
+    return torch.where(is_lost, grad_out.float(), data * (largest / FP8_MAX) / channel_scale)
+
+
+def key_mean(k: Tensor, counted: Tensor | None) -> Tensor:
+    count = k.shape[2] if counted is None else counted.sum(2, keepdim=True).clamp(min=1)
+    return (_only(counted, k, 0) / count).sum(2)  # divided first, so that the sum cannot overflow
+
+
 def decoded_keys(form: QuantizedKeys, keys: int) -> Tensor:
     """What `rounded_keys` gives, from the stored form."""
     return form.data[:, :, :keys].float() * _for_each_key(form.scale, keys)
@@ -134,9 +149,7 @@ def _query_codes(q: Tensor, codes: torch.dtype) -> tuple[Tensor, Tensor]:
 def _key_codes(
     k: Tensor, counted: Tensor | None, codes: torch.dtype, mean: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    if mean is None:
-        count = k.shape[2] if counted is None else counted.sum(2, keepdim=True).clamp(min=1)
-        mean = (_only(counted, k, 0) / count).sum(2)  # divided first, so that the sum cannot overflow
+    mean = key_mean(k, counted) if mean is None else mean
     k = rotated(k - mean[:, :, None])
     largest = _whole_blocks(_only(counted, k.abs().amax(-1, keepdim=True), 0))
     largest = largest.unflatten(2, (-1, KEY_BLOCK)).amax((3, 4)).clamp(min=SMALLEST_RANGE)
