@@ -3,7 +3,7 @@ import fractions
 import pytest
 import torch
 
-from torch_attn_ops.cli import reference
+from torch_attn_ops.cli import reference, shapes
 
 from . import oracle
 from .cases import attend
@@ -32,6 +32,53 @@ def test_the_blocked_reference_equals_the_oracle(monkeypatch, lengths, options):
     torch.testing.assert_close(reference.attention(q, k, v, rows=rows, **options), expected[:, :, rows])
 
 
+def gradients_of(function, q, k, v, **options):
+    leaves = [x.detach().requires_grad_() for x in (q, k, v)]
+    out = function(*leaves, **options)
+    return torch.autograd.grad(out, leaves, shapes.incoming_gradient(q.bfloat16(), v).to(out.dtype))
+
+
+def exact_gradients(q, k, v, **options):
+    return gradients_of(lambda *x: oracle.attention(*x, **options)[0], q.double(), k.double(), v.double())
+
+
+@pytest.mark.parametrize("lengths", [(70, 90), (90, 70)])
+@pytest.mark.parametrize("options", [{}, {"is_causal": True, "scale": -0.3}])
+def test_the_blocked_reference_gradients_equal_the_oracles(monkeypatch, lengths, options):
+    monkeypatch.setattr(reference, "BLOCK_SCORES", 1000)
+    q, k, v = tensors(*lengths).values()
+    expected, grad_out = exact_gradients(q, k, v, **options), shapes.incoming_gradient(q, v)
+    rows = torch.tensor([0, 33, 69])
+    torch.testing.assert_close(reference.gradients(q, k, v, grad_out, **options), expected)
+    torch.testing.assert_close(reference.gradients(q, k, v, grad_out, rows=rows, **options)[0], expected[0][:, :, rows])
+
+
+def test_gradient_errors_are_those_of_the_ops_against_the_oracle(tmp_path):
+    scales = 0.2, 0.1
+    paths = [saved(tmp_path / f"{scale}.pt", tensors() | {"causal": True, "scale": scale}) for scale in scales]
+    found = report("accuracy", *paths, "--gradients", "--device", "cpu")
+    expected = exact_gradients(**tensors(), is_causal=True, scale=0.2)
+    assert list(found["mean"]) == ["exact", "int8", "int8_fp8", "fp8"]
+    for precision, mean in found["mean"].items():
+        first, second = (file["results"][precision]["gradients"] for file in found["files"])
+        ours = gradients_of(attend, **tensors(), is_causal=True, scale=0.2, precision=precision)
+        errors = [float((x - y).abs().sum() / y.abs().sum()) for x, y in zip(ours, expected, strict=True)]
+        assert first == pytest.approx(dict(zip(["dq", "dk", "dv"], errors, strict=True)))
+        assert mean["gradients"] == pytest.approx({name: (first[name] + second[name]) / 2 for name in first})
+
+
+def test_random_tensors_need_no_file_and_stay_out_of_the_mean(tmp_path):
+    arguments = "--randn", "1,4/2,40x50,64/32,causal", "--gradients", "--device", "cpu"
+    found = report("accuracy", saved(tmp_path / "a.pt", tensors()), *arguments)
+    assert found["mean"] == found["files"][0]["results"]
+    errors = found["randn"][0]["results"]["exact"]["gradients"]
+    assert all(0 < error < 0.005 for error in errors.values())
+    last_table = run("accuracy", *arguments).stdout.partition("The same for dv")[2]
+    assert f" {errors['dv']:.2%} " in last_table
+    assert "nothing to measure" in run("accuracy", "--gradients", status=2).stderr
+    assert "shape '1,2'" in run("accuracy", "--randn", "1,2", status=2).stderr
+
+
 @pytest.mark.parametrize("layout", ["HND", "NHD"])
 def test_errors_are_those_of_the_ops_against_the_oracle(tmp_path, device, layout):
     stored = {name: x if layout == "HND" else x.transpose(1, 2).contiguous() for name, x in tensors().items()}
@@ -43,7 +90,12 @@ def test_errors_are_those_of_the_ops_against_the_oracle(tmp_path, device, layout
     for precision, score in file["results"].items():
         out = attend(q, k, v, is_causal=True, scale=0.2, precision=precision, backend="torch")
         error = float((out - expected).abs().sum() / expected.abs().sum())
-        assert score == {"backend": "torch", "error": pytest.approx(error, rel=1e-2), "sage2_ratio": None}
+        assert score == {
+            "backend": "torch",
+            "error": pytest.approx(error, rel=1e-2),
+            "sage2_ratio": None,
+            "gradients": None,
+        }
 
 
 def test_the_mean_ratio_covers_the_files_that_have_sage2_error(tmp_path):

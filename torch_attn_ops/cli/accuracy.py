@@ -3,7 +3,9 @@
 import dataclasses
 import json
 import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Annotated, Any, Literal, NamedTuple
@@ -15,7 +17,7 @@ from torch import Tensor
 
 from .. import explain, sage
 from ..meta.call import PRECISIONS
-from . import environment, options, reference
+from . import environment, options, reference, shapes
 from .console import complain, indented, percent, progress_bar, reason, refuse, stderr, stdout, table
 from .precisions import op_for
 
@@ -33,11 +35,12 @@ class Score:
     backend: str
     error: float
     sage2_ratio: float | None
+    gradients: dict[str, float] | None  # the errors of dq, dk and dv, where asked for
 
 
 @dataclass(frozen=True)
 class FileReport:
-    path: str
+    path: str  # or the shape of random tensors
     sage2_error: float | None
     results: dict[str, Score]  # by precision
     faults: dict[str, str]  # why each of the other precisions, or the whole "file", has no result
@@ -45,13 +48,20 @@ class FileReport:
 
 def accuracy(
     files: Annotated[
-        list[Path],
+        list[Path] | None,
         typer.Argument(
             metavar="FILE",
             readable=False,
             help="Written by torch.save: a dict with q, k and v, and optionally scale, causal and sage2_error.",
         ),
-    ],
+    ] = None,
+    randn: Annotated[
+        list[str] | None,
+        typer.Option(metavar="SHAPE", help="Also measure normal bfloat16 tensors of this shape, written as for bench."),
+    ] = None,
+    with_gradients: Annotated[
+        bool, typer.Option("--gradients", help="Also measure dq, dk and dv, for a normal gradient of the output.")
+    ] = False,
     backend: options.Backend = "auto",
     layout: Annotated[Literal["HND", "NHD"], typer.Option(help="Heads before tokens, or after them.")] = "HND",
     v_offset: Annotated[
@@ -64,18 +74,27 @@ def accuracy(
     where = options.use_device(device)
     if not math.isfinite(v_offset):
         refuse(f"--v-offset is {v_offset}; it must be finite")
+    if not files and not randn:
+        refuse("there is nothing to measure; name a FILE, or give --randn SHAPE")
+    sources = [(str(path), partial(_load, path, layout, where, v_offset)) for path in files or []]
+    try:
+        sources += [(text, partial(_draw, shapes.parse(text), where, v_offset)) for text in randn or []]
+    except ValueError as error:
+        refuse(str(error))
     reports = []
-    with progress_bar("Measuring", len(files)) as advance:
-        for path in files:
+    with progress_bar("Measuring", len(sources)) as advance:
+        for label, load in sources:
             try:
-                reports.append(_measure(path, _load(path, layout, where, v_offset), backend))
+                reports.append(_measure(label, load(), backend, with_gradients))
             except (OSError, RuntimeError, TypeError, ValueError) as error:  # RuntimeError: out of memory, as a rule
-                reports.append(FileReport(str(path), None, {}, {"file": reason(error)}))
+                reports.append(FileReport(label, None, {}, {"file": reason(error)}))
             advance()
-    means = _means(reports)
-    _show(stderr if as_json else stdout, reports, means)
+    saved, drawn = reports[: len(files or [])], reports[len(files or []) :]
+    means = _means(saved)
+    _show(stderr if as_json else stdout, saved, means, drawn)
     if as_json:
-        body = {"v_offset": v_offset, "files": [dataclasses.asdict(report) for report in reports]}
+        body = {"v_offset": v_offset, "files": [dataclasses.asdict(report) for report in saved]}
+        body["randn"] = [dataclasses.asdict(report) for report in drawn]
         mean = {precision: dataclasses.asdict(score) for precision, score in means.items()}
         print(json.dumps(environment.header(where) | body | {"mean": mean}, indent=2))
     if not all(report.results for report in reports):
@@ -116,24 +135,41 @@ def _load(path: Path, layout: str, device: torch.device, v_offset: float) -> Sav
     return Saved(heads_first, {"scale": scale, "is_causal": causal}, sage2_error)
 
 
-@torch.no_grad()
-def _measure(path: Path, saved: Saved, backend: str) -> FileReport:
-    expected = reference.attention(*saved.tensors, **saved.options)
+def _draw(shape: shapes.Shape, device: torch.device, v_offset: float) -> Saved:
+    q, k, v = (tensor.transpose(1, 2) for tensor in shape.inputs(torch.bfloat16, device))
+    return Saved((q, k, v + v_offset), {"is_causal": shape.is_causal}, None)
+
+
+def _measure(label: str, saved: Saved, backend: str, with_gradients: bool) -> FileReport:
+    q, k, v = (tensor.detach() for tensor in saved.tensors)
+    expected = [reference.attention(q, k, v, **saved.options)]
+    if with_gradients:
+        grad_out = shapes.incoming_gradient(q, v)
+        expected += reference.gradients(q, k, v, grad_out, **saved.options)
+    leaves = [tensor.requires_grad_(with_gradients) for tensor in (q, k, v)]
     results, faults = {}, {}
     for precision in PRECISIONS:
         op, arguments = op_for(precision)
-        arguments |= saved.options | {"backend": backend}
+        arguments |= saved.options
         try:
-            choice = explain(op, *saved.tensors, **arguments)
+            # Named, so that the back end which is reported is that of both passes.
+            served_by = explain(op, *leaves, backend=backend, **arguments).backend
+            out = op(*leaves, backend=served_by if with_gradients else backend, **arguments)
+            found = [out.detach(), *(torch.autograd.grad(out, leaves, grad_out) if with_gradients else ())]
         except ValueError as refusal:
             faults[precision] = reason(refusal)
             continue
-        l1 = reference.relative_l1(op(*saved.tensors, **arguments), expected)
-        if math.isfinite(l1):
-            results[precision] = Score(choice.backend, l1, l1 / saved.sage2_error if saved.sage2_error else None)
+        l1, *rest = errors = list(map(reference.relative_l1, found, expected))
+        if all(map(math.isfinite, errors)):
+            ratio = l1 / saved.sage2_error if saved.sage2_error else None
+            results[precision] = Score(served_by, l1, ratio, _by_gradient(rest))
         else:
             faults[precision] = "the error is not finite"
-    return FileReport(str(path), saved.sage2_error, results, faults)
+    return FileReport(label, saved.sage2_error, results, faults)
+
+
+def _by_gradient(errors: Iterable[float]) -> dict[str, float] | None:
+    return dict(zip(reference.GRADIENTS, errors, strict=False)) or None
 
 
 def _means(reports: list[FileReport]) -> dict[str, Score]:
@@ -145,7 +181,9 @@ def _means(reports: list[FileReport]) -> dict[str, Score]:
             pairs = [(score.error, theirs) for score, theirs in scored if theirs]
             ratio = sum(ours for ours, _ in pairs) / sum(theirs for _, theirs in pairs) if pairs else None
             scores = [score for score, _ in scored]
-            means[precision] = Score(_backends(scores), fmean(score.error for score in scores), ratio)
+            columns = zip(*(score.gradients.values() for score in scores if score.gradients), strict=True)
+            gradients = _by_gradient(map(fmean, columns))
+            means[precision] = Score(_backends(scores), fmean(score.error for score in scores), ratio, gradients)
     return means
 
 
@@ -153,24 +191,36 @@ def _backends(scores: list[Score]) -> str:
     return ", ".join(dict.fromkeys(score.backend for score in scores))
 
 
-def _show(console: Console, reports: list[FileReport], means: dict[str, Score]) -> None:
-    def row(label: str, scores: dict[str, Score]) -> list[str]:
-        return [label, _backends(list(scores.values())), *(_cell(scores.get(precision)) for precision in PRECISIONS)]
-
+def _show(console: Console, saved: list[FileReport], means: dict[str, Score], drawn: list[FileReport]) -> None:
     # Files go by their names alone unless two share one.
-    unique = len({Path(report.path).name for report in reports}) == len(reports)
-    rows = [row(Path(r.path).name if unique else r.path, r.results) for r in reports if r.results]
+    unique = len({Path(report.path).name for report in saved}) == len(saved)
+    rows = [(Path(r.path).name if unique else r.path, r.results) for r in saved if r.results]
+    rows += [("mean", means)] if rows[1:] else []
+    rows += [(f"randn {r.path}", r.results) for r in drawn if r.results]
+
+    def show(heading: str, cell: Callable[[Score], str]) -> None:
+        lines = [
+            [label, _backends(list(scores.values())), *(cell(scores[p]) if p in scores else "" for p in PRECISIONS)]
+            for label, scores in rows
+        ]
+        console.print(heading, style="bold")
+        console.print(table(["file", "back end"], PRECISIONS, lines))
+
     if rows:
-        console.print("Relative L1 error against float64", style="bold")
-        console.print(table(["file", "back end"], PRECISIONS, [*rows, row("mean", means)] if rows[1:] else rows))
+        show("Relative L1 error against float64", _output_cell)
     if any(score.sage2_ratio is not None for score in means.values()):
         console.print(indented("In brackets: as a multiple of SageAttention 2's error (sage2_error)."))
-    for report in reports:
+    if any(score.gradients for _, scores in rows for score in scores.values()):
+        for name in reference.GRADIENTS:
+            show(f"\nThe same for {name}", partial(_gradient_cell, name))
+    for report in saved + drawn:
         for what, fault in report.faults.items():
             complain(f"{report.path}: {fault}" if what == "file" else f"{report.path}, {what}: {fault}")
 
 
-def _cell(score: Score | None) -> str:
-    if score is None:
-        return ""
+def _output_cell(score: Score) -> str:
     return percent(score.error) + ("" if score.sage2_ratio is None else f" ({score.sage2_ratio:.2f})")
+
+
+def _gradient_cell(name: str, score: Score) -> str:
+    return percent(score.gradients[name]) if score.gradients else ""

@@ -1,10 +1,9 @@
-"""`bench`: its arguments, its tables and its report."""
+"""`bench`: its arguments and its report."""
 
 import dataclasses
 import importlib
 import json
 import math
-from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -12,9 +11,22 @@ import torch
 import typer
 from rich.console import Console
 
-from . import cases, contenders, decode, decode_rows, environment, options, overhead, shapes, timing
-from .console import indented, percent, progress_bar, refuse, stderr, stdout, table
-from .measure import CaseComparison, Comparison, Mean, Side, compare, compare_case, mean_speedups
+from . import (
+    backward,
+    backward_rows,
+    cases,
+    contenders,
+    decode,
+    decode_rows,
+    environment,
+    options,
+    overhead,
+    shapes,
+    tables,
+    timing,
+)
+from .console import progress_bar, refuse, stderr, stdout
+from .measure import compare, compare_case, mean_speedups
 
 CPU_SHAPES = ["1,4,512,64", "1,4/2,512,128,causal"]
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
@@ -55,6 +67,15 @@ def bench(
             f"Any of {', '.join(decode_rows.ROWS)}, joined by commas; all; or targets, for those that have one.",
         ),
     ] = None,
+    backward_names: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--backward",
+            help="Time backward passes beside cuDNN's, and only the shapes named. "
+            f"Any of {', '.join(backward_rows.NAMES)}, joined by commas; {', '.join(backward_rows.SERIES)}, "
+            "for three shapes and their mean; all; or targets, for those that have one.",
+        ),
+    ] = None,
     backend: options.Backend = "auto",
     dtype: Annotated[Literal["bfloat16", "float16", "float32"], typer.Option(help="Of q, k and v.")] = "bfloat16",
     device: options.Device = None,
@@ -69,12 +90,13 @@ def bench(
 ) -> None:
     """Time sage, flash and fp8 beside SDPA's back ends and any other attention library that is installed."""
     where, element = options.use_device(device), getattr(torch, dtype)
-    if not shape_names and not with_overhead and not case_names and not decode_names:
+    if not (shape_names or with_overhead or case_names or decode_names or backward_names):
         shape_names = ["all"] if where.type == "cuda" else CPU_SHAPES
     chosen = _shapes(shape_names or [])
     names = _named("--contenders", contender_names, list(contenders.CONTENDERS), {}) or contenders.defaults(where)
     chosen_cases = _named("--cases", case_names, list(cases.CASES), cases.GROUPS)
     chosen_rows = _named("--decode", decode_names, list(decode_rows.ROWS), decode_rows.GROUPS)
+    chosen_passes = _named("--backward", backward_names, backward_rows.NAMES, backward_rows.GROUPS)
     if not 0 <= seconds < math.inf:
         refuse(f"--seconds is {seconds}; it must be finite and not negative")
     if plot is not None:
@@ -89,40 +111,65 @@ def bench(
     for number, (label, shape) in enumerate(chosen.items(), 1):
         with progress_bar(f"{label} ({number} of {len(chosen)})", rounds * len(names)) as advance:
             comparisons[label] = compare(shape, names, where, advance=advance, **how)
-        _show_comparison(console, label, comparisons[label])
+        tables.show_comparison(console, label, comparisons[label])
     report["shapes"] = {label: dataclasses.asdict(comparison) for label, comparison in comparisons.items()}
     if mean := mean_speedups(comparisons.values()):
-        _show_mean(console, mean, len(comparisons))
+        tables.show_mean(console, mean, len(comparisons))
     report["geometric_mean"] = mean and dataclasses.asdict(mean)
     for number, name in enumerate(chosen_cases, 1):
         with progress_bar(f"{name} ({number} of {len(chosen_cases)})", 2 * rounds) as advance:
             outcomes[name] = compare_case(cases.CASES[name], where, advance=advance, **how)
     if outcomes:
-        _show_cases(console, outcomes)
+        tables.show_cases(console, outcomes)
     report["cases"] = {name: dataclasses.asdict(outcome) for name, outcome in outcomes.items()}
     bandwidth = decode.copy_bandwidth(where, rounds=rounds, seconds=seconds) if chosen_rows else None
     for number, name in enumerate(chosen_rows, 1):
         with progress_bar(f"{name} ({number} of {len(chosen_rows)})", 2 * rounds) as advance:
             decoded[name] = decode.compare_row(decode_rows.ROWS[name], where, advance=advance, **how)
     if decoded:
-        _show_decoding(console, decoded, bandwidth)
+        tables.show_decoding(console, decoded, bandwidth)
     report["decode"] = {name: dataclasses.asdict(outcome) for name, outcome in decoded.items()}
     report["copy_gb_per_second"] = bandwidth
+    passes_ran = _backward(console, report, chosen_passes, where, how)
     if with_overhead:
         with stderr.status("Timing the overhead", refresh_per_second=1):
             costs = overhead.measure(names, where, element, backend)
-        _show_overhead(console, costs)
+        tables.show_overhead(console, costs)
         report["overhead"] = dataclasses.asdict(costs)
     if as_json:
         print(json.dumps(report, indent=2))
     ran = [bool(each.results) for each in comparisons.values()] + ["case" in each.results for each in outcomes.values()]
-    ran += ["case" in each.results for each in decoded.values()]
+    ran += ["case" in each.results for each in decoded.values()] + passes_ran
     if ran and not any(ran):
         raise typer.Exit(1)
     if plot is not None:
         from .plot import save
 
         save(comparisons, title, plot)
+
+
+def _backward(
+    console: Console, report: dict[str, Any], names: list[str], device: torch.device, how: dict[str, Any]
+) -> list[bool]:
+    """Measures the backward cases, shows them and adds them to the report. Tells of each whether it ran."""
+    rows = {name: backward_rows.ROWS[name] for name in names if name != backward_rows.MEMORY}
+    outcomes: dict[str, backward.BackwardComparison] = {}
+    for race in backward.races(rows):
+        with progress_bar(", ".join(race), (len(race) + 1) * how["rounds"]) as advance:
+            outcomes |= backward.compare_rows(race, device, advance=advance, **how)
+    outcomes = {name: outcomes[name] for name in rows}
+    means = backward.series_means(outcomes)
+    tables.show_backward(console, outcomes, means)
+    report["backward"] = {name: dataclasses.asdict(outcome) for name, outcome in outcomes.items()}
+    report["backward_means"] = {name: dataclasses.asdict(mean) for name, mean in means.items()}
+    report["backward_memory"] = None
+    ran = ["case" in outcome.results for outcome in outcomes.values()]
+    if backward_rows.MEMORY in names:
+        memory = backward.measure_memory(device, how["dtype"], how["backend"])
+        tables.show_backward_memory(console, memory)
+        report["backward_memory"] = dataclasses.asdict(memory)
+        ran.append(bool(memory.results))
+    return ran
 
 
 def _shapes(texts: list[str]) -> dict[str, shapes.Shape]:
@@ -143,7 +190,7 @@ def _named(option: str, texts: list[str] | None, known: list[str], groups: dict[
 
 def _check_plot(path: Path, chosen: dict[str, shapes.Shape]) -> None:
     if not chosen:
-        refuse("--plot draws the speeds of shapes; with --overhead, --cases or --decode, name some")
+        refuse("--plot draws the speeds of shapes; with --overhead, --cases, --decode or --backward, name some")
     if path.suffix.lower() not in PLOT_SUFFIXES:
         refuse(f"--plot is {path}; it must end in one of {', '.join(PLOT_SUFFIXES)}")
     try:
@@ -157,86 +204,3 @@ def _check_plot(path: Path, chosen: dict[str, shapes.Shape]) -> None:
         importlib.import_module("matplotlib")
     except ImportError as error:
         refuse(f'--plot needs matplotlib ({error}). It comes with the plot extra: pip install ".[plot]"')
-
-
-def _show_comparison(console: Console, label: str, comparison: Comparison) -> None:
-    heading = f"{label} ({comparison.shape})" if label in shapes.SHAPES else label
-    console.print(
-        f"\n{heading}, against {comparison.baseline}" if comparison.baseline else f"\n{heading}", style="bold"
-    )
-    rows = [
-        (
-            name,
-            f"{result.backend} {result.precision}" if result.backend else "",
-            f"{result.seconds * 1e3:.3f}",
-            f"{result.tflops:.{0 if result.tflops >= 100 else 3}f}",
-            f"{result.speedup:.2f}x",
-            percent(result.error),
-            "" if result.memory is None else f"{result.memory:.2f} q",
-        )
-        for name, result in comparison.results.items()
-    ]
-    if rows:
-        console.print(table(["contender", "ran"], ["ms", "TFLOP/s", "speed", "error", "memory"], rows))
-    _show_faults(console, comparison.faults)
-
-
-def _show_mean(console: Console, mean: Mean, count: int) -> None:
-    console.print(f"\nGeometric mean over the {count} shapes, against {mean.baseline}", style="bold")
-    console.print(table(["contender"], ["speed"], [(name, f"{speed:.2f}x") for name, speed in mean.speedups.items()]))
-
-
-def _show_cases(console: Console, outcomes: dict[str, CaseComparison]) -> None:
-    def cells(side: Side) -> list[str]:
-        ran = f"{side.backend} {side.precision}" if side.backend else ""
-        return [side.contender, ran, f"{side.seconds * 1e3:.3f}", percent(side.error)]
-
-    _show_pairs(console, "Cases", ["ms"], outcomes, cells)
-
-
-def _show_decoding(console: Console, outcomes: dict[str, decode.DecodeComparison], bandwidth: float | None) -> None:
-    def cells(side: decode.Side) -> list[str]:
-        figures = f"{side.seconds * 1e6:.1f}", f"{side.gb_per_second:.{0 if side.gb_per_second >= 100 else 2}f}"
-        return [side.contender, side.backend or "", *figures, "" if side.error is None else percent(side.error)]
-
-    heading = "Decoding" if bandwidth is None else f"Decoding, where a copy reads and writes {bandwidth:.0f} GB/s"
-    _show_pairs(console, heading, ["us", "GB/s"], outcomes, cells)
-
-
-def _show_pairs(
-    console: Console,
-    heading: str,
-    units: list[str],
-    outcomes: Mapping[str, CaseComparison | decode.DecodeComparison],
-    cells: Callable[[Any], list[str]],
-) -> None:
-    """Each case above its baseline. `cells` gives a side's contender, what ran, its figures and its error."""
-    rows = []
-    faults: dict[str, str] = {}
-    for name, outcome in outcomes.items():
-        speeds = ["" if speed is None else f"{speed:.2f}x" for speed in (outcome.speedup, outcome.target)]
-        if "case" in outcome.results:
-            rows.append([name, *cells(outcome.results["case"]), *speeds])
-            if "baseline" in outcome.results:
-                rows.append(["  against", *cells(outcome.results["baseline"]), "", ""])
-        faults |= {name if side == "case" else f"{name}'s baseline": fault for side, fault in outcome.faults.items()}
-    console.print(f"\n{heading}", style="bold")
-    if rows:
-        console.print(table(["case", "contender", "ran"], [*units, "error", "speed", "target"], rows))
-    _show_faults(console, faults)
-
-
-def _show_overhead(console: Console, costs: overhead.Overhead) -> None:
-    console.print(f"\nHost time of a tiny eager call ({overhead.TINY})", style="bold")
-    host = costs.host_seconds
-    rows = [(name, f"{time * 1e6:.1f}", f"{time / host['sdpa']:.2f}x") for name, time in host.items()]
-    console.print(table(["contender"], ["microseconds", "of sdpa's"], rows))
-    console.print("\nImport and first call of sage, in a new process", style="bold")
-    for state, time in costs.first_call_seconds.items():
-        console.print(indented(f"{state.replace('_', ' kernel ')}: {time:.2f} s"))
-    _show_faults(console, costs.faults)
-
-
-def _show_faults(console: Console, faults: dict[str, str]) -> None:
-    for name, fault in faults.items():
-        console.print(indented(f"{name}: {fault}"), style="yellow")

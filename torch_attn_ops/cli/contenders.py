@@ -23,7 +23,7 @@ class Problem(NamedTuple):
     v: Tensor
     is_causal: bool
     backend: str
-    options: Mapping[str, Any] = {}  # those of reference.attention, for this library's ops only
+    options: Mapping[str, Any] = {}  # as a rule those of reference.attention; for this library's ops only
 
 
 class Entry(NamedTuple):

@@ -1,7 +1,7 @@
 """Times a call on a KV cache as a server makes it: replayed from a CUDA graph, on a cache that L2 does not hold."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from .console import reason
 from .contenders import Entry
 from .decode_inputs import Inputs, forms
 from .decode_rows import Row, Workload
-from .measure import NOT_FINITE
+from .measure import NOT_FINITE, attempt
 
 # What a graph reads before it comes back to the same cache. A kernel's eviction hints can keep some lines in L2 however
 # much streams past them, so this is enough that all of an H100's L2 is under 1% of it.
@@ -80,7 +80,7 @@ def compare_row(
         "case": partial(ready, "kvcache", row.workload, row.backend or backend),
         "baseline": partial(ready, row.baseline, row.baseline_workload or row.workload, backend),
     }
-    runners, faults = _prepare(sides)
+    runners, faults = attempt(sides)
     try:
         timed = _race(runners, device, rounds, seconds, advance)
     except RuntimeError as error:  # out of memory, as a rule
@@ -96,19 +96,9 @@ def compare_row(
     return DecodeComparison(row.workload, row.target, speedup, results, faults)
 
 
-def _prepare(makers: Mapping[str, Callable[[], _Runner]]) -> tuple[dict[str, _Runner], dict[str, str]]:
-    runners, faults = {}, {}
-    for name, make in makers.items():
-        try:
-            runners[name] = make()
-        except Exception as error:
-            faults[name] = reason(error)
-    return runners, faults
-
-
 def _fastest_form(contender: str, inputs: Inputs, seconds: float) -> _Runner:
     ways = forms(inputs, contender)
-    runners, faults = _prepare({name: partial(_rotation, name, make, inputs) for name, make in ways.items()})
+    runners, faults = attempt({name: partial(_rotation, name, make, inputs) for name, make in ways.items()})
     if not runners:
         raise ValueError(faults[contender])
     if len(runners) == 1:

@@ -2,10 +2,11 @@
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import geometric_mean
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +16,8 @@ from .cases import Case
 from .console import reason
 from .contenders import CONTENDERS, SDPA, Entry, Problem, dropout_seed
 from .shapes import Shape
+
+T = TypeVar("T")
 
 SAMPLED_ROWS = 64
 NOT_FINITE = "its output is not finite"
@@ -63,19 +66,32 @@ class CaseComparison:
     faults: dict[str, str]
 
 
-def prepare(names: Sequence[str], problem: Problem) -> tuple[dict[str, Entry], dict[str, str]]:
-    """The contenders that got through one call, and the reason of each that did not."""
-    entries, faults = {}, {}
-    for name in names:
+def attempt(makers: Mapping[str, Callable[[], T]]) -> tuple[dict[str, T], dict[str, str]]:
+    """What each function gave, and the reason of each that failed."""
+    made, faults = {}, {}
+    for name, make in makers.items():
         try:
-            entry = CONTENDERS[name](problem)
-            entry.call()
-            torch.get_device_module(problem.q.device).synchronize()
+            made[name] = make()
         except Exception as error:
             faults[name] = reason(error)
-        else:
-            entries[name] = entry
-    return entries, faults
+    return made, faults
+
+
+def prepare(names: Sequence[str], problem: Problem) -> tuple[dict[str, Entry], dict[str, str]]:
+    """The contenders that got through one call, and the reason of each that did not."""
+    return try_out({name: partial(CONTENDERS[name], problem) for name in names}, problem.q.device)
+
+
+def try_out(makers: Mapping[str, Callable[[], Entry]], device: torch.device) -> tuple[dict[str, Entry], dict[str, str]]:
+    """`attempt`, where an entry must also get through one call."""
+
+    def ready(make: Callable[[], Entry]) -> Entry:
+        entry = make()
+        entry.call()
+        torch.get_device_module(device).synchronize()
+        return entry
+
+    return attempt({name: partial(ready, make) for name, make in makers.items()})
 
 
 @torch.no_grad()

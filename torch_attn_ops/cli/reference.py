@@ -1,4 +1,4 @@
-"""Attention in float64, which every error that the commands print is measured against."""
+"""Attention and its gradients in float64, which every error that the commands print is measured against."""
 
 import itertools
 
@@ -8,6 +8,7 @@ from torch import Tensor
 from ..backends.torch import dropout
 
 BLOCK_SCORES = 1 << 24  # held at a time: 128 MB
+GRADIENTS = ("dq", "dk", "dv")
 
 
 def attention(
@@ -66,6 +67,40 @@ def attention(
                 weights = weights * kept[sequence, head] / (1 - dropout_p)
             target[sequence, head] = weights @ values
     return out
+
+
+def gradients(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    grad_out: Tensor,
+    *,
+    rows: Tensor | None = None,
+    is_causal: bool = False,
+    scale: float | None = None,
+) -> tuple[Tensor, ...]:
+    """dq, dk and dv of `attention`. With `rows`, dq is of those queries, and dk and dv are only their share."""
+    batch, heads, q_len, dim = q.shape
+    kv_heads, k_len = k.shape[1:3]
+    rows = torch.arange(q_len, device=q.device) if rows is None else rows
+    columns = torch.arange(k_len, device=q.device)
+    scale = dim**-0.5 if scale is None else scale
+    step = max(1, BLOCK_SCORES // k_len)
+    dq = q.new_empty((batch, heads, len(rows), dim), dtype=torch.float64)
+    dk, dv = (torch.zeros_like(tensor, dtype=torch.float64) for tensor in (k, v))
+    for block, target in zip(rows.split(step), dq.split(step, 2), strict=True):
+        hidden = (columns > block[:, None] + k_len - q_len) & is_causal
+        for sequence, head in itertools.product(range(batch), range(heads)):
+            shared = sequence, head * kv_heads // heads
+            keys, values = k[shared].double(), v[shared].double()
+            queries, incoming = q[sequence, head, block].double() * scale, grad_out[sequence, head, block].double()
+            weights = (queries @ keys.T).masked_fill_(hidden, -torch.inf).softmax(-1).masked_fill_(hidden, 0)
+            delta = (incoming * (weights @ values)).sum(-1, keepdim=True)
+            grad_scores = (incoming @ values.T).sub_(delta).mul_(weights)
+            target[sequence, head] = grad_scores @ keys * scale
+            dk[shared].addmm_(grad_scores.T, queries)
+            dv[shared].addmm_(weights.T, incoming)
+    return dq, dk, dv
 
 
 def _kept(seed: Tensor, dropout_p: float, batch: int, heads: int, rows: Tensor, keys: int) -> Tensor:

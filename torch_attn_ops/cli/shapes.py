@@ -62,6 +62,12 @@ SHAPES = {
 }
 
 
+def incoming_gradient(q: Tensor, v: Tensor) -> Tensor:
+    """A seeded normal gradient for the output, independent of `Shape.inputs`."""
+    generator = torch.Generator(q.device).manual_seed(1)
+    return torch.randn((*q.shape[:3], v.shape[3]), dtype=q.dtype, device=q.device, generator=generator)
+
+
 def parse(text: str) -> Shape:
     """A shape from its name, or from its sizes written as in SYNTAX."""
     if text in SHAPES:
