@@ -28,4 +28,26 @@ struct Dropout {
       }
     }
   }
+
+  // Negates the dropped weights of a tile whose rows are keys. `key` is the thread's first. Two neighbouring quads need
+  // the same two evaluations, so each makes one.
+  template <int SCORES>
+  DEVICE void mark_transposed(u32 (&tile)[SCORES], u32 sequence, u32 head, u32 key, u32 first_query) const {
+    const uint2 secret = __ldg(seed);
+    const u32 odd = key % 2, column = key / 16 * 4 + key % 8 / 2, row = first_query / 2 + 2 * quad_lane() + odd;
+    UNROLL for (int block = 0; block < SCORES / 8; ++block) {
+      const uint4 x = philox(secret, {column, row + 8 * block, head, sequence});
+      // For the thread's two keys: the halves that suit their parity, of its own evaluation and of its neighbour's.
+      const u32 own = odd ? 0x7632 : 0x5410, pairs[2][2] = {{x.x, x.y}, {x.z, x.w}};
+      UNROLL for (int late = 0; late < 2; ++late) {
+        const u32 kept = __byte_perm(pairs[late][0], pairs[late][1], own);
+        const u32 got = __shfl_xor_sync(WHOLE_WARP, __byte_perm(pairs[late][0], pairs[late][1], own ^ 0x2222), 4);
+        const u32 by_query[2] = {odd ? got : kept, odd ? kept : got};
+        UNROLL for (int i = 0; i < 4; ++i) {
+          const u32 bits = row_of(i) ? by_query[i % 2] : by_query[i % 2] << 16;
+          if (bits < threshold) tile[8 * block + 4 * late + i] |= 0x80000000;
+        }
+      }
+    }
+  }
 };

@@ -47,6 +47,15 @@ struct Mask {
             shown + index * tiles() * rows * 4};
   }
 
+  // For `add` on scores whose rows are keys.
+  DEVICE Mask transposed() const {
+    return {data, nullptr, nullptr, batch_stride, head_stride, key_stride, row_stride, batches, heads, keys, rows};
+  }
+
+  DEVICE u32 patch(const Plane& plane, u32 query, u32 key) const {
+    return __ldg(plane.patches + u64(min(query, rows - 1) / MASK_ROWS) * pitch() + column(key));
+  }
+
   DEVICE u64 patch_word(const Plane& plane, u32 query, u32 first_column) const {
     const u64 run = min(query, rows - 1) / MASK_ROWS;
     return __ldg(reinterpret_cast<const u64*>(plane.patches + run * pitch() + first_column));

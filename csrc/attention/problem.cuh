@@ -96,6 +96,9 @@ struct Sequence {
   DEVICE int first_key(int query) const { return max(0, query + behind); }
   DEVICE int end_key(int query) const { return max(0, min(keys.length - 1, query + ahead) + 1); }
 
+  // The same pairs, with keys in the place of queries.
+  DEVICE Sequence reversed() const { return {keys, queries, -diagonal, -ahead, -behind}; }
+
   template <u32 TILE_KEYS>
   DEVICE KeyTiles key_tiles(int first_query, int end_query) const {
     const int first = max(first_query, 0), last = min(end_query, queries.length) - 1;

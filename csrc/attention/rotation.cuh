@@ -107,3 +107,30 @@ struct RotatedRows {
     }
   }
 };
+
+// A thread's channels of an fp32 vector, as word i of the A fragment of channels 16b onward has them.
+struct VectorFragment {
+  const float* vector;
+  int channels;
+
+  DEVICE float2 operator()(int b, int i) const {
+    const float2* own = reinterpret_cast<const float2*>(vector) + quad_lane();
+    return 16 * b + i / 2 * 8 < channels ? own[8 * b + i / 2 * 4] : float2{};
+  }
+};
+
+// A thread's two rows, which `load` gives as for RotatedRows, times such a vector.
+template <Dtype TYPE, int DIM, class Load>
+DEVICE float2 times_vector(Load load, const float* vector, int channels) {
+  const VectorFragment pair{vector, channels};
+  float sum[2] = {0, 0};
+  UNROLL for (int b = 0; b < DIM / 16; ++b) {
+    u32 a[4];
+    load(b, a);
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const float2 x = unpack<TYPE>(a[i]), y = pair(b, i);
+      sum[i % 2] = fmaf(x.x, y.x, fmaf(x.y, y.y, sum[i % 2]));
+    }
+  }
+  return {sum_over<4>(sum[0]), sum_over<4>(sum[1])};
+}

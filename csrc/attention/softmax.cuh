@@ -110,7 +110,10 @@ struct Softmax {
   // What takes a result that is relative to an earlier top to the present one.
   DEVICE float decay_since(int r, float earlier_top) const { return fast_exp2((earlier_top - finite_top(r)) * LOG2_E); }
 
-  DEVICE float log_sum_exp(int r, float total) const { return fmaf(log2f(total * exp2f(-SHIFT)), LN_2, top[r]); }
+  // Of the scores less `base`.
+  DEVICE float log_sum_exp(int r, float total, float base = 0) const {
+    return fmaf(log2f(total * exp2f(-SHIFT)), LN_2, top[r] - base);
+  }
 
  private:
   // Integer products are replaced by integers, in these units.

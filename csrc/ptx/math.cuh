@@ -43,6 +43,15 @@ DEVICE float2 unpack(u32 pair) {
   }
 }
 
+template <Dtype TYPE>
+DEVICE void unpack(uint4 piece, float (&x)[8]) {
+  const u32 pairs[4] = {piece.x, piece.y, piece.z, piece.w};
+  UNROLL for (int c = 0; c < 8; c += 2) {
+    const float2 pair = unpack<TYPE>(pairs[c / 2]);
+    x[c] = pair.x, x[c + 1] = pair.y;
+  }
+}
+
 // Two 16-bit floats, the first in the low half. Whatever is too large becomes infinite.
 template <Dtype TYPE>
 DEVICE u32 narrow(float a, float b) {

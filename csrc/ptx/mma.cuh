@@ -19,6 +19,12 @@ DEVICE void load_matrices(u32 (&m)[4], u32 address) {
   }
 }
 
+// The reverse of load_matrices (sm90 and newer).
+DEVICE void store_matrices(u32 address, const u32* m) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               ::"r"(address), "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3]) : "memory");
+}
+
 // c (16x8) += a (16x16) * b (16x8). c0 and c1 lie in the quad's row, c2 and c3 eight rows below.
 template <Dtype TYPE>
 DEVICE void mma_16x8x16(float& c0, float& c1, float& c2, float& c3, const u32 (&a)[4], const u32 (&b)[2]) {

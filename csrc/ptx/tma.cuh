@@ -14,3 +14,33 @@ DEVICE void load_tile(void* tile, const TensorMap& map, Barrier& barrier, int ba
       "r"(column), "r"(row), "r"(head), "r"(batch)
       : "memory");
 }
+
+// The same for a run of bytes, a multiple of 16 that is aligned at both ends.
+DEVICE void load_bytes(void* shared, const void* global, u32 bytes, Barrier& barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(shared_address(shared)), "l"(global), "r"(bytes), "r"(shared_address(&barrier)) : "memory");
+}
+
+// Starts adding such a run of floats to those in global memory, each atomically.
+DEVICE void add_floats(void* global, const void* shared, u32 bytes) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2; cp.async.bulk.commit_group;"
+               ::"l"(global), "r"(shared_address(shared)), "r"(bytes) : "memory");
+}
+
+// Waits until this thread's additions are complete, or ONLY_READ from shared memory.
+template <bool ONLY_READ>
+DEVICE void await_stores() {
+  if constexpr (ONLY_READ) asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+  else asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+}
+
+// A counter in global memory by which blocks order what their copy engines do.
+DEVICE int load_acquire(const int* counter) {
+  int value;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1]; fence.proxy.async.global;" : "=r"(value) : "l"(counter) : "memory");
+  return value;
+}
+
+DEVICE void raise_release(int* counter, int value) {
+  asm volatile("fence.proxy.async.global; red.release.gpu.global.max.s32 [%0], %1;" ::"l"(counter), "r"(value) : "memory");
+}

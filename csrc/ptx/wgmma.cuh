@@ -32,7 +32,7 @@ struct Operand {
     constexpr u32 EIGHT_ROWS = 8 * SPAN / 16, SWIZZLE = SPAN == 128 ? 1 : 2;
     return {(shared_address(tile) & 0x3ffff) / 16 + (PANEL_BYTES / 16 << 16), EIGHT_ROWS | SWIZZLE << 30};
   }
-  DEVICE Operand operator+(int bytes) const { return {low + bytes / 16, high}; }
+  DEVICE Operand operator+(u32 bytes) const { return {low + bytes / 16, high}; }
   DEVICE u64 bits() const {
     u64 descriptor;
     asm("mov.b64 %0, {%1, %2};" : "=l"(descriptor) : "r"(low), "r"(high));
@@ -41,13 +41,15 @@ struct Operand {
 };
 
 // d (64 x N) = a (64 x 32 bytes) * b (N x 32 bytes)^T, plus d if `add`. `a` is an Operand or four registers.
-// d is fp32, or int32 for INT8. Only a 16-bit b can be TRANSPOSED, that is, stored with N along its rows.
+// d is fp32, or int32 for INT8. 16-bit Operands can be TRANSPOSED, that is, stored with a row for each of the 16
+// terms of a sum.
 template <int N>
 struct Wgmma;
 
 // Inline PTX has to name every register, so each N is spelt out once by these macros.
 #define WGMMA_D4(i) "+r"(d[i]), "+r"(d[i + 1]), "+r"(d[i + 2]), "+r"(d[i + 3])
 #define WGMMA_D16(i) WGMMA_D4(i), WGMMA_D4(i + 4), WGMMA_D4(i + 8), WGMMA_D4(i + 12)
+#define WGMMA_D_32 WGMMA_D16(0)
 #define WGMMA_D_64 WGMMA_D16(0), WGMMA_D16(16)
 #define WGMMA_D_72 WGMMA_D_64, WGMMA_D4(32)
 #define WGMMA_D_96 WGMMA_D_64, WGMMA_D16(32)
@@ -56,6 +58,7 @@ struct Wgmma;
 #define WGMMA_D_136 WGMMA_D_128, WGMMA_D4(64)
 #define WGMMA_FIVE(a, b, c, d, e) ",%" #a ",%" #b ",%" #c ",%" #d ",%" #e
 #define WGMMA_TEN(t) WGMMA_FIVE(t##0, t##1, t##2, t##3, t##4) WGMMA_FIVE(t##5, t##6, t##7, t##8, t##9)
+#define WGMMA_SLOTS_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
 #define WGMMA_SLOTS_64 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9" WGMMA_TEN(1) WGMMA_TEN(2) ",%30,%31"
 #define WGMMA_SLOTS_72 WGMMA_SLOTS_64 ",%32,%33,%34,%35"
 #define WGMMA_SLOTS_96 WGMMA_SLOTS_72 ",%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
@@ -86,7 +89,7 @@ struct Wgmma;
   struct Wgmma<N> {                                                                                   \
     template <Dtype TYPE, bool TRANSPOSED = false>                                                    \
     static DEVICE void run(u32* d, Operand a, Operand b, bool add) {                                  \
-      WGMMA_ANY_TYPE(N, ADD, "%" #A0 ", %" #B, "0, %" #TRANS, "l"(a.bits()))                          \
+      WGMMA_ANY_TYPE(N, ADD, "%" #A0 ", %" #B, "%" #TRANS ", %" #TRANS, "l"(a.bits()))                 \
     }                                                                                                 \
     template <Dtype TYPE, bool TRANSPOSED = false>                                                    \
     static DEVICE void run(u32* d, const u32* a, Operand b, bool add) {                               \
@@ -95,6 +98,7 @@ struct Wgmma;
     }                                                                                                 \
   }
 
+WGMMA_DEFINE(32, 16, 17, 18, 19, 20, 21, 22);
 WGMMA_DEFINE(64, 32, 33, 34, 35, 36, 37, 38);
 WGMMA_DEFINE(72, 36, 37, 38, 39, 40, 41, 42);
 WGMMA_DEFINE(96, 48, 49, 50, 51, 52, 53, 54);

@@ -8,14 +8,6 @@
 // The type of the pieces that a Source gives.
 constexpr Dtype PIECE_TYPE = Config::dtype == Dtype::e4m3 ? Dtype::fp16 : Config::dtype;
 
-DEVICE void unpack_piece(uint4 piece, float (&x)[8]) {
-  const u32 pairs[4] = {piece.x, piece.y, piece.z, piece.w};
-  UNROLL for (int c = 0; c < 8; c += 2) {
-    const float2 pair = unpack<PIECE_TYPE>(pairs[c / 2]);
-    x[c] = pair.x, x[c + 1] = pair.y;
-  }
-}
-
 template <bool VALUES>
 struct Source {
   static constexpr int STORED = VALUES ? Config::value_width : Config::key_width, PIECES = STORED / 8;
@@ -41,7 +33,7 @@ struct Source {
   DEVICE uint4 prepared(uint4 loaded, int key) const {
     if constexpr (!Config::norm && !Config::rotary) return loaded;
     float x[8];
-    unpack_piece(loaded, x);
+    unpack<PIECE_TYPE>(loaded, x);
     if constexpr (Config::norm) normalize(x);
     if constexpr (Config::rotary) turn(x, min(key, part.span.length - 1));
     auto pair = [&](int c) { return pack<PIECE_TYPE>(x[c], x[c + 1]); };

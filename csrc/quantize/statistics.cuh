@@ -51,7 +51,7 @@ DEVICE void tally_chunk(const QuantizeParams& p, const Part& part, Tallies... ta
     }
     UNROLL for (int i = 0; i < IN_FLIGHT; ++i) {
       float x[8];
-      unpack_piece(source.prepared(pieces[i], key(i)), x);
+      unpack<PIECE_TYPE>(source.prepared(pieces[i], key(i)), x);
       if (key(i) < end && (!Config::shares || shares[i] > 0)) (tallies.add(x, shares[i]), ...);
     }
   }

@@ -5,6 +5,12 @@
 
 constexpr int GROUP_THREADS = 128, GROUP_ROWS = 64;
 
+// The first of a thread's two rows among those of its warpgroup.
+DEVICE int first_row() {
+  const u32 index = thread();
+  return index % GROUP_THREADS / 32 * 16 + index % 32 / 4;
+}
+
 // The barriers of a ring of buffers. `n` counts the items that have passed through it; item n lies in n % STAGES.
 template <int STAGES>
 struct Ring {

@@ -4,12 +4,6 @@
 #include "attention/rotation.cuh"
 #include "sm90/storage.cuh"
 
-// The first of a thread's two rows among those of its warpgroup.
-DEVICE int first_row() {
-  const u32 index = thread();
-  return index % GROUP_THREADS / 32 * 16 + index % 32 / 4;
-}
-
 template <class C>
 struct Queries {
   using Shared = Storage<C>;
@@ -50,12 +44,9 @@ struct Queries {
 
   // A thread's two rows times an fp32 vector. The constructor may overwrite the tile, so this comes first.
   static DEVICE float2 times(typename Shared::Queries& tile, const float* vector, int channels) {
-    // The thread's channels of block b, as word i of an A fragment has them.
-    auto pair = [&, mine = reinterpret_cast<const float2*>(vector) + quad_lane()](int b, int i) {
-      return 16 * b + i / 2 * 8 < channels ? mine[8 * b + i / 2 * 4] : float2{};
-    };
-    float sum[2] = {0, 0};
     if constexpr (STAGED) {
+      const VectorFragment pair{vector, channels};
+      float sum[2] = {0, 0};
       // The vector is rotated too, as two rows: its leading bits, and the rest.
       auto split = [&](int b, u32(&a)[4]) {
         UNROLL for (int i = 0; i < 4; i += 2) {
@@ -72,18 +63,10 @@ struct Queries {
           sum[r] += static_cast<signed char>(codes >> 8 * c) * ((parts.x[0][b][c] + parts.x[1][b][c]) * parts.UNIT);
         }
       }
+      return {sum_over<4>(sum[0]), sum_over<4>(sum[1])};
     } else {
-      const Fragments load{tile};
-      UNROLL for (int b = 0; b < C::head_dim / 16; ++b) {
-        u32 a[4];
-        load(b, a);
-        UNROLL for (int i = 0; i < 4; ++i) {
-          const float2 x = unpack<C::query_type>(a[i]), y = pair(b, i);
-          sum[i % 2] = fmaf(x.x, y.x, fmaf(x.y, y.y, sum[i % 2]));
-        }
-      }
+      return times_vector<C::query_type, C::head_dim>(Fragments{tile}, vector, channels);
     }
-    return {sum_over<4>(sum[0]), sum_over<4>(sum[1])};
   }
 
  private:

@@ -15,7 +15,7 @@ struct ForwardParams {
   QuantizedKeys keys;
   QuantizedValues values;
   Rows out;
-  float* lse;
+  float *lse, *remainder;
   const float* query_scales;
   Schedule schedule;
   Problem problem;

@@ -18,12 +18,12 @@ struct OperandTile : Tile<ROWS, COLUMNS, ITEM_BYTES, SPARE_ROWS> {
   }
 
   // Bytes 32 * step onward of every row from `row` on.
-  DEVICE Operand columns(int step, int row = 0) const {
-    return Operand::at<SPAN>(panels) + (32 * step / SPAN * PANEL_BYTES + row * SPAN + 32 * step % SPAN);
+  DEVICE Operand columns(int step, u32 row = 0) const {
+    return Operand::at<SPAN>(panels) + row * SPAN + (32 * step / SPAN * PANEL_BYTES + 32 * step % SPAN);
   }
   // Rows 16 * step onward from `column` on, as a transposed operand.
-  DEVICE Operand rows(int step, int column = 0) const {
-    return Operand::at<SPAN, PANEL_BYTES>(panels) + (column * ITEM_BYTES / SPAN * PANEL_BYTES + 16 * step * SPAN);
+  DEVICE Operand rows(int step, u32 column = 0) const {
+    return Operand::at<SPAN, PANEL_BYTES>(panels) + column * ITEM_BYTES / SPAN * PANEL_BYTES + 16 * step * SPAN;
   }
 
   // The copy engine gives zeros only past a tensor's end. Past a sequence's end it loads what is there, which may be

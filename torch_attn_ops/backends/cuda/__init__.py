@@ -2,6 +2,7 @@
 
 import torch
 
+from ...meta.backward import BackwardCall
 from ...meta.cache import CacheCall
 from ...meta.call import Call
 from ...meta.checks import MAX_HEAD_DIM
@@ -11,11 +12,23 @@ from ...meta.staging import Staging
 from ..limits import MAX_LENGTH, length_refusals
 from .append import turn
 from .attention import forward
+from .backward import backward
 from .cache import use_cache
 from .quantize import stage
 from .tiles import GROUP_ROWS, WIDEST_HEAD
 
-__all__ = ["cache_refusals", "forward", "refusals", "rotary_refusals", "stage", "staging_refusals", "turn", "use_cache"]
+__all__ = [
+    "backward",
+    "backward_refusals",
+    "cache_refusals",
+    "forward",
+    "refusals",
+    "rotary_refusals",
+    "stage",
+    "staging_refusals",
+    "turn",
+    "use_cache",
+]
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float8_e4m3fn)
 _LARGEST_SCALE = 1e38  # it is multiplied by log2(e) in fp32
@@ -23,6 +36,14 @@ _LARGEST_SCALE = 1e38  # it is multiplied by log2(e) in fp32
 
 def refusals(call: Call, device: Capabilities) -> list[str]:
     return _on(device, _attention_refusals(call))
+
+
+def backward_refusals(call: BackwardCall, device: Capabilities) -> list[str]:
+    reasons = _attention_refusals(call) + ["attn_mask needs a gradient"] * call.mask_gradient
+    keys = call.k_len * (1 if call.layout == "packed" else call.batch)
+    if (tiles := call.heads * (keys // GROUP_ROWS + 2 * call.batch + 4)) > MAX_LENGTH:
+        reasons.append(f"the heads and sequences make {tiles} tiles of keys, over the limit of {MAX_LENGTH}")
+    return _on(device, reasons)
 
 
 def cache_refusals(call: CacheCall, device: Capabilities) -> list[str]:

@@ -20,6 +20,7 @@ DIVISOR = "3I"
 UNBOUNDED = 2**31 - 1
 
 _SCORES = struct.Struct(f"={2 * TOKENS}7if{4 * 'Q2q'}Q2f")
+_DROPOUT = struct.Struct("=QIf")
 _CACHE = struct.Struct(f"={2 * ROWS}{TOKENS}5Qq{DIVISOR}5i")
 NO_CACHE = bytes(_CACHE.size)
 
@@ -65,6 +66,10 @@ def scores(call: Call, tensors: Tensors) -> bytes:
         *(*table(tensors.alibi_slopes), *table(tensors.q_descale), *table(tensors.k_descale)),
         *(*table(tensors.v_descale), pointer(tensors.sinks), softcap, 1 / softcap),
     )
+
+
+def dropout(call: Call, tensors: Tensors) -> bytes:
+    return _DROPOUT.pack(pointer(tensors.seed), call.dropout_threshold << 16, 1 / (1 - call.dropout_p))
 
 
 def cache(call: CacheCall, tensors: CacheTensors, long_queries: int) -> bytes:

@@ -14,6 +14,7 @@ from ...meta.device import Capabilities
 from ...meta.quantized import KEY_BLOCK, stored_width
 from . import arguments
 from .arguments import NO_CACHE, QUANTIZED, ROWS, Strides, pointer
+from .layouts import tiled
 from .masks import NO_MASK, summarize
 from .quantize import quantize
 from .schedule import needs_counter, schedule
@@ -21,9 +22,8 @@ from .tiles import GROUP_ROWS
 from .variants import Forward, MaskKind, bytes_of, forward_variant, load
 
 # ForwardParams starts with what every call has its own addresses for, and the rest of the schedule.
-_ADDRESSES = struct.Struct(f"=128s128s128s{2 * QUANTIZED}{ROWS}3Q")
+_ADDRESSES = struct.Struct(f"=128s128s128s{2 * QUANTIZED}{ROWS}4Q")
 _SCHEDULE = struct.Struct("=7i4x")
-_DROPOUT = struct.Struct("=QIf")
 
 
 class _Plan(NamedTuple):
@@ -37,7 +37,13 @@ class _Plan(NamedTuple):
 
 
 def forward(
-    call: Call, device: Capabilities, tensors: Tensors, out: Tensor, lse: Tensor | None, cache: bytes = NO_CACHE
+    call: Call,
+    device: Capabilities,
+    tensors: Tensors,
+    out: Tensor,
+    lse: Tensor | None,
+    remainder: Tensor | None = None,
+    cache: bytes = NO_CACHE,
 ) -> None:
     stream = arguments.current_stream(call.device)
     with driver.context(call.device.index):
@@ -56,7 +62,7 @@ def forward(
             *arguments.quantized(keys),
             *arguments.quantized(values),
             *arguments.rows(out, call.strides(out)),
-            pointer(lse),
+            *(pointer(lse), pointer(remainder)),
             0 if queries is None else queries.scale.data_ptr(),
             pointer(counter),
         )
@@ -66,8 +72,7 @@ def forward(
 
 
 def _options(call: Call, tensors: Tensors) -> bytes:
-    dropout = _DROPOUT.pack(pointer(tensors.seed), call.dropout_threshold << 16, 1 / (1 - call.dropout_p))
-    return arguments.scores(call, tensors) + dropout
+    return arguments.scores(call, tensors) + arguments.dropout(call, tensors)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -90,16 +95,13 @@ def _layouts(call: Call, variant: Forward, q: Strides, k: Strides, v: Strides) -
     batch, kv_heads, blocks = call.key_extent.blocks
     item_bytes = (call.dtype if variant.cache_type == "none" else call.out_dtype).itemsize
 
-    def tiled(item: int, heads: int, shape: tuple[int, int], strides: Strides, tile: tuple[int, int]) -> TileLayout:
-        span = 64 if tile[1] * item <= 64 else 128
-        return TileLayout(item, (*shape[::-1], heads, batch), strides[::-1], (span // item, tile[0], 1, 1))
-
     def as_given(strides: Strides, heads: int, shape: tuple[int, int], tile: tuple[int, int]) -> TileLayout:
-        return tiled(item_bytes, heads, shape, in_order(call.layout, strides), tile)
+        return tiled(item_bytes, (batch, heads, *shape), in_order(call.layout, strides), tile)
 
     def form(name: str, strides: Strides, heads: int, shape: tuple[int, int], tile: tuple[int, int]) -> TileLayout:
         size = shape[0] * shape[1]
-        return tiled(1, heads, shape, (*(strides[:2] if name in call.staged else (heads * size, size)), shape[1]), tile)
+        outer = strides[:2] if name in call.staged else (heads * size, size)
+        return tiled(1, (batch, heads, *shape), (*outer, shape[1]), tile)
 
     q_tile, k_tile = (GROUP_ROWS, variant.head_dim), (variant.keys, variant.head_dim)
     if variant.cache_type != "none":

@@ -34,7 +34,7 @@ def use_cache(
         if appends:
             append(call, device, tensors._replace(q=q), scores + cache, turned)
         if out is not None and long_queries != UNBOUNDED:
-            forward(call, device, given, out, lse, cache)
+            forward(call, device, given, out, lse, cache=cache)
         if out is not None and (long_queries == UNBOUNDED or call.layout == "packed"):
             decode(call, device, scores + cache, (given.q, qv), out, lse, appends and long_queries == UNBOUNDED)
 

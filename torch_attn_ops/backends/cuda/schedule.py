@@ -5,8 +5,9 @@ from typing import NamedTuple
 from ...meta.cache import CacheCall
 from ...meta.call import Call
 from ...meta.device import Capabilities
+from ...meta.quantized import KEY_BLOCK
 from .tiles import GROUP_ROWS
-from .variants import Forward, bytes_of
+from .variants import Backward, Forward, bytes_of
 
 _FEW_WAVES = 8
 
@@ -39,6 +40,16 @@ def schedule(call: Call, device: Capabilities, variant: Forward) -> Schedule:
     # If tiles differ in length, then after the first wave there are no waves.
     shared = last_wave if sharers > 1 and (tiles == last_wave or not _uneven(call)) else 0
     return Schedule(tiles + shared * (sharers - 1), ranks, section, (heads - 1) % section + 1, tiles - shared, sharers)
+
+
+def backward_schedule(call: Call, device: Capabilities, variant: Backward) -> Schedule:
+    """Its ranks are tiles of keys. Those of one head start soon after each other, and so share its queries in L2."""
+    slices = -(-variant.width // 128)
+    if call.layout == "packed":
+        return Schedule(call.heads * (call.k_len // KEY_BLOCK + call.batch + 2) * slices)
+    heads, ranks = call.batch * call.heads, -(-call.k_len // KEY_BLOCK)
+    section = min(heads, max(1, 2 * device.multiprocessors // (ranks * slices)))
+    return Schedule(heads * ranks * slices, ranks, section, (heads - 1) % section + 1)
 
 
 def needs_counter(call: Call, device: Capabilities, order: Schedule) -> bool:

@@ -86,3 +86,20 @@ def _shared_bytes(operands: Operands, tiles: Tiles, mask_bytes: int) -> int:
     values = tile_bytes(operands.value_dim + 8, tiles.keys) if fp8 else tile_bytes(tiles.keys, 2 * operands.value_dim)
     group = max(queries, totals) if tiles.totals_replace_queries else queries + totals
     return tiles.groups * (group + tiles.keys * mask_bytes) + tiles.stages * (keys + values) + 2048
+
+
+class BackwardTiles(NamedTuple):
+    queries: int  # that meet a block's 128 keys at a time
+    stages: int  # query tiles in shared memory
+    early_values: bool  # dV's product runs while dS is worked out, for which P needs registers of its own
+    keys_last: bool  # dK's product runs while dQ is stored
+    registers: int = 240  # of a computing thread
+
+
+def backward_tiles(width: int, fp8: bool, softcap: bool, crowded: bool) -> BackwardTiles:
+    """Softcap keeps a third value for each score, and a `crowded` loop needs registers for other work on them."""
+    if width == 64:
+        return BackwardTiles(64, 3, True, False) if softcap or crowded else BackwardTiles(128, 2, False, False)
+    if width == 128 and not softcap:
+        return BackwardTiles(64, 2 if fp8 else 3, not crowded, False)
+    return BackwardTiles(32, 2 if width > 128 else 4, True, False)

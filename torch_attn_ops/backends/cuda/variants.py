@@ -18,7 +18,7 @@ from ...meta.device import Capabilities
 from ...meta.quantized import stored_width
 from ...meta.staging import Staging
 from .decode_tiles import decode_tiles
-from .tiles import GROUP_ROWS, SHARED_BYTES, Operands, forward_tiles, tile_dim
+from .tiles import GROUP_ROWS, SHARED_BYTES, Operands, backward_tiles, forward_tiles, tile_dim
 
 Dtype = Literal["none", "boolean", "int8", "e4m3", "e5m2", "fp16", "bf16", "fp32", "fp64"]
 DTYPES: dict[torch.dtype, Dtype] = {
@@ -119,6 +119,35 @@ class Forward(Variant):
 
 
 @dataclass(frozen=True)
+class GradientPasses(Variant):
+    file = "gradient/passes.cu"
+
+    dtype: Dtype
+    fp8: bool
+    head_dim: int
+    value_dim: int
+    width: int
+    packed: bool
+    softcap: bool
+    dropout: bool
+
+
+@dataclass(frozen=True)
+class Backward(GradientPasses):
+    file = "sm90/backward/main.cu"
+
+    alibi: bool
+    mask_type: Dtype
+    # The fields of BackwardTiles.
+    queries: int
+    stages: int
+    early_values: bool
+    keys_last: bool
+    registers: int
+    shared_bytes: int = SHARED_BYTES
+
+
+@dataclass(frozen=True)
 class Decode(Variant):
     file = "cache/decode.cu"
 
@@ -188,6 +217,15 @@ def forward_variant(call: Call, mask: MaskKind) -> Forward:
         **tiles._asdict(),
         cache_type=cache_type,
     )
+
+
+def backward_variants(call: Call, mask_type: Dtype) -> tuple[GradientPasses, Backward]:
+    fp8, dims = call.precision == "fp8", (stored_width(call.head_dim), stored_width(call.value_dim))
+    width, softcap, dropout = 1 << (max(dims) - 1).bit_length(), call.softcap > 0, call.dropout_p > 0
+    common = DTYPES[call.dtype], fp8, *dims, width, call.layout == "packed", softcap, dropout
+    alibi = "alibi_slopes" in call.options
+    tiles = backward_tiles(width, fp8, softcap, crowded=alibi or dropout or mask_type != "none")
+    return GradientPasses(*common), Backward(*common, alibi, mask_type, *tiles)
 
 
 def decode_variant(call: CacheCall) -> Decode:

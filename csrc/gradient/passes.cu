@@ -1,0 +1,189 @@
+// The passes over the queries before and after the backward's main loop. A warp takes one run of rows.
+#include "attention/rotation.cuh"
+#include "attention/terms.cuh"
+#include "gradient/rows.cuh"
+
+constexpr int WARPS = 4;
+constexpr float FAR_SCORE = 256;  // below it one fused multiply-add makes an exponent that is good to 1e-4
+
+// Pointers that a call has no use for are null.
+struct PassParams {
+  Problem problem;
+  Terms terms;
+  Runs runs;
+  Rows q, out, grad_out, grad_q;
+  const float *lse, *remainder, *grad_lse;
+  float* deltas;
+  u32* jobs_taken;
+  QuantizedKeys keys;
+  QuantizedValues values;
+  char *query_codes, *gradient_codes;  // a row for each of the runs' rows
+};
+
+struct Run {
+  const PassParams& p;
+  const i64 index = i64(blockIdx.x) * WARPS + threadIdx.x / 32;
+  const i64 plane = index / p.runs.slots;
+  const int slot = index % p.runs.slots - Config::packed;
+  const int head = plane % p.problem.heads, batch = plane / p.problem.heads;
+  const int sequence = index >= p.runs.count ? 0 : Config::packed ? p.problem.queries.sequence_of<RUN_ROWS>(slot) : batch;
+  const Span span = p.problem.queries.span<Config::packed>(sequence);
+  const int first_row = RUN_ROWS * (slot - (Config::packed ? p.problem.queries.first_slot<RUN_ROWS>(sequence) : 0));
+
+  DEVICE bool exists() const { return index < p.runs.count && first_row < span.rows; }
+  DEVICE char* row(const Rows& tensor, int i) const { return tensor.row(batch, head, span.start + first_row + i); }
+  DEVICE i64 kv_head() const { return i64(sequence) * p.problem.kv_heads + head / (p.problem.heads / p.problem.kv_heads); }
+  DEVICE RunSums& sums(int slice) const { return p.runs.sums[slice * p.runs.count + index]; }
+};
+
+// One of a thread's two rows. The quad divides its channels.
+struct Row {
+  const PassParams& p;
+  const Run& run;
+  const int i;
+  const i64 at = run.plane * p.problem.queries.total + run.span.start + run.first_row + i;  // in lse
+  const bool exists = run.first_row + i < run.span.rows;
+  const float lse = exists ? p.lse[at] : 0;
+  const bool is_live = run.first_row + i < run.span.length && lse != -infinity() &&
+                       p.problem.keys.span<Config::packed>(run.sequence).length > 0;
+
+  // Calls action(piece, dO, out) for each of the thread's pieces of eight channels.
+  template <class Action>
+  DEVICE void for_each_piece(Action action) const {
+    UNROLL for (int step = 0; step < Config::value_dim / 32; ++step) {
+      const int piece = 4 * step + quad_lane();
+      const bool is_there = is_live && 8 * piece < p.problem.value_dim;
+      float gradient[8], out[8];
+      unpack<Config::dtype>(is_there ? reinterpret_cast<const uint4*>(run.row(p.grad_out, i))[piece] : uint4{}, gradient);
+      unpack<Config::dtype>(is_there ? reinterpret_cast<const uint4*>(run.row(p.out, i))[piece] : uint4{}, out);
+      action(piece, is_there, gradient, out);
+    }
+  }
+
+  DEVICE float gradient_times_out() const {
+    float sum = 0;
+    for_each_piece([&](int, bool, const float(&gradient)[8], const float(&out)[8]) {
+      UNROLL for (int c = 0; c < 8; ++c) sum = fmaf(gradient[c], out[c], sum);
+    });
+    return sum_over<4>(sum);
+  }
+
+  // Rounds dO for its product with V's codes. Returns the row's scale, and the rounded dO times out and V's center.
+  DEVICE float3 quantize_gradient() const {
+    const i64 channels = run.kv_head() * p.problem.value_dim;
+    float range = SMALLEST_RANGE, times_out = 0, times_center = 0;
+    for_each_piece([&](int piece, bool is_there, const float(&gradient)[8], const float(&)[8]) {
+      UNROLL for (int c = 0; is_there && c < 8; ++c) {
+        range = max_nan(range, fabsf(gradient[c] * p.values.scale[channels + 8 * piece + c]));
+      }
+    });
+    const float scale = max_over<4>(range) / FP8_LIMIT, inverse = 1 / scale;
+    auto* codes = reinterpret_cast<uint2*>(p.gradient_codes + (run.index * RUN_ROWS + i) * Config::value_dim);
+    for_each_piece([&](int piece, bool is_there, const float(&gradient)[8], const float(&out)[8]) {
+      float x[8] = {};
+      UNROLL for (int c = 0; is_there && c < 8; ++c) {
+        const float value_scale = p.values.scale[channels + 8 * piece + c];
+        x[c] = nearest_e4m3(gradient[c] * value_scale * inverse);
+        const float rounded = __fdividef(x[c] * scale, value_scale);
+        times_out = fmaf(rounded, out[c], times_out);
+        times_center = fmaf(rounded, p.values.center[channels + 8 * piece + c], times_center);
+      }
+      codes[piece] = {pack_e4m3(x[0], x[1], x[2], x[3]), pack_e4m3(x[4], x[5], x[6], x[7])};
+    });
+    return {scale, sum_over<4>(times_out), sum_over<4>(times_center)};
+  }
+
+  // Writes the facts that every precision has, and returns the row's delta. The main loop's scores lack `removed`, and
+  // its dO . v lacks `center`.
+  DEVICE float describe(RunFacts<false>& facts, float times_out, float removed, float center, u32& flags) const {
+    const float delta = times_out - (exists && p.grad_lse ? p.grad_lse[at] : 0), base = lse - removed;
+    const bool is_far = is_live && fabsf(base) >= FAR_SCORE;
+    flags |= (is_live ? 0 : 1 << i) | (is_far ? facts.FAR : 0);
+    if (quad_lane() == 0) {
+      facts.top[i] = is_far ? base : 0, facts.delta[i] = is_live ? delta - center : 0;
+      facts.offset[i] = is_live ? -LOG2_E * (p.remainder[at] + (is_far ? 0 : base)) : -infinity();
+      if (exists && p.deltas) p.deltas[at] = delta;
+    }
+    return delta;
+  }
+};
+
+DEVICE void describe(const PassParams&, const Run&, const Row (&rows)[2], RunFacts<false>& facts, u32& flags) {
+  const float times_out[2] = {rows[0].gradient_times_out(), rows[1].gradient_times_out()};
+  UNROLL for (int r = 0; r < 2; ++r) rows[r].describe(facts, times_out[r], 0, 0, flags);
+}
+
+// Q is rounded exactly as in the forward kernel.
+DEVICE void describe(const PassParams& p, const Run& run, const Row (&rows)[2], RunFacts<true>& facts, u32& flags) {
+  const int t = quad_lane(), channels = p.problem.head_dim;
+  auto load = [&](int b, u32(&a)[4]) {
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const int channel = 16 * b + i / 2 * 8;
+      const u32* pairs = reinterpret_cast<const u32*>(run.row(p.q, rows[i % 2].i));
+      a[i] = rows[i % 2].is_live && channel < channels ? pairs[channel / 2 + t] : 0;
+    }
+  };
+  const float* mean = p.keys.mean + run.kv_head() * channels;
+  const float2 times_mean = times_vector<Config::dtype, Config::head_dim>(load, mean, run.span.length ? channels : 0);
+  const RotatedRows<Config::dtype, Config::head_dim> rotated(load, [](int) { return float4{}; });
+  UNROLL for (int r = 0; r < 2; ++r) {
+    const Row& row = rows[r];
+    u32 words[Config::head_dim / 16];
+    const float query_scale = rotated.quantize<Dtype::e4m3>(r, max_over<4>(rotated.range(r)), words);
+    u32* codes = reinterpret_cast<u32*>(p.query_codes + (run.index * RUN_ROWS + row.i) * Config::head_dim);
+    UNROLL for (int b = 0; b < Config::head_dim / 16; ++b) codes[4 * b + t] = words[b];
+
+    const float mean_score = row.is_live ? (r ? times_mean.y : times_mean.x) * p.problem.scale : 0;
+    const auto [gradient_scale, times_out, center] = row.quantize_gradient();
+    const float delta = row.describe(facts, times_out, Config::softcap ? 0 : mean_score, Config::dropout ? 0 : center, flags);
+    if (t > 0) continue;
+    const float sunk = p.terms.sinks && row.is_live ? __expf(p.terms.sinks[run.head] - row.lse - p.remainder[row.at]) : 0;
+    facts.query_scale[row.i] = p.problem.scale * query_scale, facts.mean_score[row.i] = mean_score;
+    facts.gradient_scale[row.i] = gradient_scale, facts.center[row.i] = center;
+    facts.score_gradients[row.i] = row.is_live ? times_out - (1 - sunk) * delta : 0;
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS) attn_backward_prepare(const __grid_constant__ PassParams p) {
+  if (blockIdx.x == 0 && threadIdx.x == 0) *p.jobs_taken = 0;
+  const Run run{p};
+  if (!run.exists()) return;
+  u32 flags = 0;
+  describe(p, run, {{p, run, quad()}, {p, run, quad() + 8}}, p.runs.facts[run.index], flags);
+  p.runs.facts[run.index].flags = __reduce_or_sync(WHOLE_WARP, flags);
+  UNROLL for (int slice = 0; slice < SLICES; ++slice) {
+    if (p.runs.turns) p.runs.turns[slice * p.runs.count + run.index] = 0;
+    float4* const words = run.sums(slice).words[0][0] + lane();
+    UNROLL for (int i = 0; i < sizeof(RunSums) / sizeof(float4); i += 32) words[i] = {};
+  }
+}
+
+// With FP8 and no softcap the main loop took K less its mean.
+DEVICE void add_mean(const PassParams&, const Run&, const RunFacts<false>&, int, int, float (&)[8]) {}
+DEVICE void add_mean(const PassParams& p, const Run& run, const RunFacts<true>& facts, int i, int channel, float (&x)[8]) {
+  const float amount = facts.score_gradients[i];
+  if (Config::softcap || amount == 0) return;
+  const float* mean = p.keys.mean + run.kv_head() * p.problem.head_dim + channel;
+  UNROLL for (int c = 0; c < 8; ++c) x[c] = fmaf(mean[c], amount, x[c]);
+}
+
+// A thread turns eight words of each part into 16 channels of two rows.
+extern "C" __global__ void __launch_bounds__(32 * WARPS) attn_backward_finish(const __grid_constant__ PassParams p) {
+  const Run run{p};
+  if (!run.exists()) return;
+  const int t = lane() % 4, warp = lane() / 4 % 4, half = lane() / 16;
+  UNROLL for (int part = 0; part < Config::head_dim / 64; ++part) {
+    float x[4][8];
+    UNROLL for (int c = 0; c < 8; ++c) {
+      const float4 word = run.sums(part / PARTS).words[part % PARTS][half][32 * warp + 4 * c + t];
+      x[0][c] = word.x, x[1][c] = word.y, x[2][c] = word.z, x[3][c] = word.w;
+    }
+    UNROLL for (int n = 0; n < 4; ++n) {
+      const int i = 8 * half + 2 * t + n % 2, channel = 64 * part + 16 * warp + n / 2 * 8;
+      if (run.first_row + i >= run.span.rows || channel >= p.problem.head_dim) continue;
+      add_mean(p, run, p.runs.facts[run.index], i, channel, x[n]);
+      auto pair = [&](int c) { return narrow<Config::dtype>(x[n][c] * p.problem.scale, x[n][c + 1] * p.problem.scale); };
+      *reinterpret_cast<uint4*>(run.row(p.grad_q, i) + 2 * channel) = {pair(0), pair(2), pair(4), pair(6)};
+    }
+  }
+}

@@ -1,0 +1,119 @@
+"""Launches csrc/sm90/backward/main.cu, and the passes of csrc/gradient/ around it."""
+
+import functools
+import itertools
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...jit import driver
+from ...jit.tensor_map import tensor_map
+from ...meta.backward import BackwardCall, Results
+from ...meta.call import Tensors
+from ...meta.device import Capabilities
+from ...meta.outputs import Gradients
+from ...meta.quantized import KEY_BLOCK, values_by_key
+from . import arguments
+from .arguments import QUANTIZED, ROWS, pointer, rows_in
+from .layouts import tiled
+from .masks import NO_MASK, summarize
+from .quantize import quantize
+from .schedule import backward_schedule
+from .variants import Backward, Dtype, backward_variants, load
+
+_RUN_ROWS, _PASS_WARPS = 16, 4
+_FACT_WORDS = {"exact": 3 * _RUN_ROWS + 4, "fp8": 8 * _RUN_ROWS + 4}  # of RunFacts
+_RUNS = struct.Struct("=3Q2q")
+_PASS = struct.Struct(f"={4 * ROWS}5Q{2 * QUANTIZED}2Q")  # the rest of PassParams
+_MAPS = struct.Struct(f"={7 * '128s'}{2 * ROWS}{QUANTIZED}")  # the start of BackwardParams
+_SCHEDULE = struct.Struct("=Q7i4x")
+
+
+class _Plan(NamedTuple):
+    """All of the launches that does not depend on addresses."""
+
+    variant: Backward
+    prepare: driver.Kernel
+    main: driver.Kernel
+    finish: driver.Kernel
+    planes: tuple[int, int]  # the batch and the heads, as the tensors have them
+    slots: int  # for runs of queries, in each plane
+    schedule: tuple[int, ...]
+
+
+def backward(
+    call: BackwardCall, device: Capabilities, tensors: Tensors, results: Results, gradients: Gradients
+) -> None:
+    stream, q = arguments.current_stream(call.device), tensors.q
+    with driver.context(call.device.index):
+        mask = NO_MASK if tensors.attn_mask is None else summarize(tensors.attn_mask, device, stream)
+        plan = _plan(call, device, mask.kind.mask_type)
+        variant, count = plan.variant, plan.planes[0] * plan.planes[1] * plan.slots
+        facts = q.new_empty((count, _FACT_WORDS[call.precision]), dtype=torch.float32)
+        sums = q.new_empty((count, _RUN_ROWS, variant.width), dtype=torch.float32)
+        counters = q.new_empty(1 + call.deterministic * count * -(-variant.width // 128), dtype=torch.int32)
+        turns = counters.data_ptr() + counters.itemsize if call.deterministic else 0
+        runs = _RUNS.pack(facts.data_ptr(), sums.data_ptr(), turns, count, plan.slots)
+
+        operands = [call.heads_first(x) for x in (q, tensors.k, results.grad_out, tensors.v)]
+        keys, values, codes = None, None, []
+        if variant.fp8:
+            keys, values = quantize(call, device, tensors)
+            assert keys is not None
+            assert values is not None
+            shape = *plan.planes, plan.slots * _RUN_ROWS
+            codes = [q.new_empty((*shape, dim), dtype=torch.uint8) for dim in (variant.head_dim, variant.value_dim)]
+            operands[3:] = values_by_key(values.data), codes[0], keys.data, codes[1]
+
+        scores = arguments.scores(call, tensors)
+        passes = _PASS.pack(
+            *(n for x in (q, results.out, results.grad_out, gradients.q) for n in rows_in(call.layout, x)),
+            *map(pointer, (results.lse, results.remainder, results.grad_lse, gradients.sinks, counters)),
+            *(*arguments.quantized(keys), *arguments.quantized(values), *map(pointer, codes or (None, None))),
+        )
+        grad_k, grad_v = _for_each_head(call, gradients.k), _for_each_head(call, gradients.v)
+        maps = _MAPS.pack(
+            *(*_tensor_maps(variant, operands), b"", b"", b"")[:7],
+            *(*rows_in("HND", grad_k), *rows_in("HND", grad_v), *arguments.quantized(keys)),
+        )
+        order = _SCHEDULE.pack(counters.data_ptr(), *plan.schedule)
+        params = maps + runs + order + scores + arguments.dropout(call, tensors) + mask.packed
+        plan.prepare.launch(-(-count // _PASS_WARPS), scores + runs + passes, stream)
+        plan.main.launch(min(plan.schedule[0], device.multiprocessors), params, stream)
+        plan.finish.launch(-(-count // _PASS_WARPS), scores + runs + passes, stream)
+    for gradient, by_head in (gradients.k, grad_k), (gradients.v, grad_v):
+        if gradient is not None and call.heads > call.kv_heads:
+            torch.sum(by_head.unflatten(1, (call.kv_heads, -1)), 2, out=call.heads_first(gradient))
+
+
+def _tensor_maps(variant: Backward, operands: list[Tensor]) -> Iterator[bytes]:
+    """In the order of BackwardParams, where the queries' side and the keys' alternate."""
+    for x, rows in zip(operands, itertools.cycle((variant.queries, KEY_BLOCK))):
+        yield tensor_map(tiled(x.itemsize, x.shape, x.stride()[:3], (rows, variant.width)), x.data_ptr())
+
+
+def _for_each_head(call: BackwardCall, gradient: Tensor | None) -> Tensor:
+    """Where the kernel writes dK or dV, heads first. The heads that share a KV head are added up afterwards."""
+    assert gradient is not None
+    gradient = call.heads_first(gradient)
+    if call.heads == call.kv_heads:
+        return gradient
+    return gradient.new_empty((len(gradient), call.heads, *gradient.shape[2:]))
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(call: BackwardCall, device: Capabilities, mask_type: Dtype) -> _Plan:
+    passes, variant = backward_variants(call, mask_type)
+    packed = call.layout == "packed"
+    return _Plan(
+        variant,
+        load(passes, "attn_backward_prepare", device, 32 * _PASS_WARPS),
+        load(variant, "attn_backward", device, 384, variant.shared_bytes),
+        load(passes, "attn_backward_finish", device, 32 * _PASS_WARPS),
+        (1 if packed else call.batch, call.heads),
+        call.q_len // _RUN_ROWS + call.batch + 2 if packed else -(-call.q_len // _RUN_ROWS),
+        backward_schedule(call, device, variant),
+    )
