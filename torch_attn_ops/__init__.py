@@ -2,6 +2,7 @@
 
 from .dispatch import probe
 from .ops import (
+    CHECKPOINT_OPS,
     explain,
     flash,
     flash_with_lse,
@@ -24,6 +25,7 @@ from .ops.private import tag_compile_caches as _tag_compile_caches
 
 __version__ = "0.1.0"
 __all__ = [
+    "CHECKPOINT_OPS",
     "explain",
     "flash",
     "flash_with_lse",

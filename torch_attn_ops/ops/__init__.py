@@ -4,11 +4,13 @@ from . import probabilities as probabilities  # registers a private op, which st
 from .attention import flash, flash_with_lse, fp8, fp8_with_lse, sage, sage_out, sage_with_lse
 from .cache import kvcache, kvcache_with_lse
 from .explanation import explain
+from .inner import CHECKPOINT_OPS
 from .merging import merge
 from .rotary import rotary
 from .staging import quantize_k, quantize_q, quantize_v, sage_staged, sage_staged_out
 
 __all__ = [
+    "CHECKPOINT_OPS",
     "explain",
     "flash",
     "flash_with_lse",

@@ -82,7 +82,7 @@ def _operator(precision: str | None = None) -> Callable[[Function], Function]:
         signature = inspect.signature(function)
         with_lse, with_out = signature.return_annotation is not Tensor, "out" in signature.parameters
         returns = "(Tensor out, Tensor lse)" if with_lse else "Tensor(a!)" if with_out else "Tensor"
-        publish(function, returns, _composite(with_lse, with_out, precision), _rehearsal(precision))
+        publish(function, returns, _composite(with_lse, with_out, precision), _rehearsal(precision), maps=not with_out)
         return function
 
     return register
@@ -163,7 +163,7 @@ def sage_out(q: Tensor, k: Tensor, v: Tensor, out: Tensor, **options: Unpack[Sag
 def fp8(q: Tensor, k: Tensor, v: Tensor, **options: Unpack[Fp8Options]) -> Tensor:
     """Attention with both products in FP8 e4m3. It takes the arguments of `flash`.
 
-    Float inputs are quantized inside, and have the gradients of exact attention. `float8_e4m3fn` inputs are multiplied
+    Float inputs are quantized inside, and their backward multiplies in FP8 too. `float8_e4m3fn` inputs are multiplied
     as they are, give bf16, and have no gradient.
 
     Args:

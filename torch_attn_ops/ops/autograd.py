@@ -1,7 +1,7 @@
 """The inner ops' gradients, and errors for the derivatives that they do not have."""
 
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,11 +12,21 @@ from ..meta.arguments import Arguments, describe
 from ..meta.forms import describe_staged
 from ..meta.outputs import Gradients
 from . import inner
-from .library import LIBRARY, implement
-from .private import any_requires_grad, below_autograd, hide_from_dynamo, in_forward_ad, is_plain, traced_footprint
+from .library import implement
+from .private import (
+    Formula,
+    any_requires_grad,
+    below_autograd,
+    hide_from_dynamo,
+    in_forward_ad,
+    is_plain,
+    recording,
+    traced_footprint,
+)
 
 _INPUTS = ("q", "k", "v", *Arguments._fields)  # of _Attention
 _SEED = Arguments._fields.index("seed")
+_NO_DOUBLE_BACKWARD = "torch_attn_ops has no double backward: its gradients cannot be differentiated again"
 _FOR_INFERENCE = "is for inference, and has no gradient; sage has one"
 
 
@@ -24,10 +34,10 @@ def wants_derivatives(*args: Any, **options: Any) -> bool:
     return (torch.is_grad_enabled() and any_requires_grad(*args, **options)) or in_forward_ad()
 
 
-class _Attention(torch.autograd.Function):
+class _Attention(Formula):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, *values: Any) -> tuple[Tensor, ...]:
-        with below_autograd():
+        with recording():
             out, lse, remainder, seed = inner.forward_with_remainder(q, k, v, *values)
         # Trailing defaults stay left out, which spares the backward's host time too.
         ctx.values = [None if isinstance(x, Tensor) else x for x in values]
@@ -51,14 +61,14 @@ class _Attention(torch.autograd.Function):
         return tuple(getattr(gradients, name) if need else None for name, need in needed.items())
 
 
-class _Inference(torch.autograd.Function):
+class _Inference(Formula):
     """Runs an op that has no gradient, and ties its results to the inputs that would need one."""
 
     @staticmethod
     def forward(ctx: Any, op: Any, args: Sequence[Any], reason: str, *needy: Tensor) -> tuple[Tensor, ...]:
         ctx.gradients = [(x.shape, x.dtype, reason) for x in needy]
         ctx.set_materialize_grads(False)
-        with below_autograd():
+        with recording():
             return tuple(op(*args))
 
     @staticmethod
@@ -81,12 +91,12 @@ def _refuse_dual_tensors(*args: Any) -> None:
         raise NotImplementedError("torch_attn_ops has no forward-mode derivatives (jvp, jacfwd); use reverse mode")
 
 
-def _forward(q: Tensor, k: Tensor, v: Tensor, with_lse: bool, *values: Any) -> Any:
+def _forward(keys: Any, q: Tensor, k: Tensor, v: Tensor, with_lse: bool, *values: Any) -> Any:
     if not needs_graph((q, k, v, *values)):
         with below_autograd():
             return inner.forward(q, k, v, with_lse, *values)
     # The backward gets lse even from a program that was traced without gradients, and so never asked for it.
-    out, lse, *_ = inner.forward_with_remainder(q, k, v, *values)
+    out, lse, *_ = _recorded(keys, q, k, v, values)
     return out, lse if with_lse else q.new_empty(0)
 
 
@@ -94,12 +104,16 @@ def _forward_with_remainder(keys: Any, q: Tensor, k: Tensor, v: Tensor, *values:
     if not needs_graph((q, k, v, *values)):
         with below_autograd():
             return inner.forward_with_remainder(q, k, v, *values)
+    return _recorded(keys, q, k, v, values)
+
+
+def _recorded(keys: Any, q: Tensor, k: Tensor, v: Tensor, values: tuple[Any, ...]) -> Any:
     arguments = Arguments(*values)
     refuse_slopes_gradient(arguments.alibi_slopes)
     if q.dtype == torch.float8_e4m3fn:
         reason = "fp8 has no gradient for float8_e4m3fn inputs; give it the float tensors, which it quantizes itself"
         return without_gradient(inner.forward_with_remainder, (q, k, v, *values), reason)
-    if is_plain(keys):
+    if is_plain(keys):  # a traced call has no device to ask yet
         mask = arguments.attn_mask
         dispatch.check_backward(describe(q, k, v, values)[0], mask is not None and mask.requires_grad)
     return _Attention.apply(q, k, v, *values)
@@ -153,17 +167,23 @@ def _staged_out(q: list[Tensor], k: list[Tensor], v: list[Tensor], out: Tensor, 
     return lse
 
 
-def _double_backward(ctx: Any, *grads: Tensor) -> NoReturn:
-    raise NotImplementedError("torch_attn_ops has no double backward: its gradients cannot be differentiated again")
+def _first_order(op: Any) -> Callable[..., Any]:
+    def kernel(*args: Any) -> Any:
+        if needs_graph(args):
+            return without_gradient(op, args, _NO_DOUBLE_BACKWARD)
+        with below_autograd():
+            return op(*args)
+
+    return kernel
 
 
-implement("_forward", "Autograd", _forward)
+implement("_forward", "Autograd", _forward, with_keyset=True)
 implement("_forward_with_remainder", "Autograd", _forward_with_remainder, with_keyset=True)
 implement("_forward_out", "Autograd", _forward_out)
 implement("_quantize", "Autograd", _quantize)
 implement("_staged", "Autograd", _staged)
 implement("_staged_out", "Autograd", _staged_out)
+implement("_backward", "Autograd", _first_order(inner.backward))
+implement("_backward_with_remainder", "Autograd", _first_order(inner.backward_with_remainder))
 hide_from_dynamo(_Attention.backward)
 hide_from_dynamo(_Inference.backward)
-torch.library.register_autograd(inner.backward, _double_backward, lib=LIBRARY)
-torch.library.register_autograd(inner.backward_with_remainder, _double_backward, lib=LIBRARY)

@@ -15,6 +15,7 @@ from ..meta.checks import check_out
 from ..meta.forms import describe_staged, empty_form
 from ..meta.lengths import check_lengths, check_used
 from ..meta.outputs import (
+    Gradients,
     as_results,
     copy_of_seed,
     empty_gradients,
@@ -27,6 +28,7 @@ from ..meta.overlap import Footprint, check_overlap, named_tensors
 from ..meta.quantized import FORMS
 from ..meta.staging_arguments import StagingArguments, describe_staging
 from . import private
+from .batching import attention_fold, register_vmap
 from .library import LIBRARY, define, implement, schema_of
 
 
@@ -191,3 +193,11 @@ no_backward = opaque(
     _no_backward,
     fake.no_backward,
 )
+
+register_vmap(forward, ["out", "lse"], attention_fold)
+register_vmap(forward_with_remainder, ["out", "lse", "remainder", "seed"], attention_fold)
+register_vmap(backward, Gradients._fields, attention_fold)
+register_vmap(backward_with_remainder, Gradients._fields, attention_fold)
+
+CHECKPOINT_OPS = (forward_with_remainder, forward)
+"""The ops that a selective checkpoint's policy sees for a call of `flash`, `sage` or `fp8`, with or without lse."""

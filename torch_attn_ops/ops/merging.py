@@ -47,9 +47,10 @@ def _merge(outs: list[Tensor], lses: list[Tensor], *, tensor_layout: str = "HND"
     )
     merged = torch.mul(*next(terms))
     for out, share in terms:
-        merged.addcmul_(out, share)
+        merged = merged.addcmul(out, share)  # not in place: vmap may map this part and not the first
     return merged.to(out_dtype).contiguous(), (top + total.log()).masked_fill(nowhere, -torch.inf).contiguous()
 
 
 define("merge", '(Tensor[] outs, Tensor[] lses, *, str tensor_layout="HND") -> (Tensor out, Tensor lse)')
 implement("merge", "CompositeImplicitAutograd", _merge)
+implement("merge", "FuncTorchBatchedDecomposition", _merge)

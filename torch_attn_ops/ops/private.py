@@ -1,13 +1,15 @@
 """Every private PyTorch interface that the ops rely on."""
 
+import contextlib
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.compiler.config
 from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
@@ -21,6 +23,32 @@ any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
 def in_forward_ad() -> bool:
     """Whether dual tensors can exist just now."""
     return forward_ad._current_level >= 0
+
+
+class Formula(torch.autograd.Function):
+    """A gradient that an op's Autograd kernel records. Its forward calls the op under `recording`.
+
+    `torch.func` runs that kernel once for each of its levels, as it does for PyTorch's own ops. `Function.apply` would
+    try to walk the levels itself, and fail.
+    """
+
+    @classmethod
+    def apply(cls, *args: Any) -> Any:
+        if not torch._C._are_functorch_transforms_active():
+            return super().apply(*args)
+        with enable_single_level_autograd_function():
+            return super(torch.autograd.Function, cls).apply(*args)  # type: ignore[misc]
+
+
+def recording() -> Any:
+    """Skips this level's autograd. A Function turns both modes off, and the levels below would see that too."""
+    return _for_lower_levels() if torch._C._are_functorch_transforms_active() else below_autograd()
+
+
+@contextlib.contextmanager
+def _for_lower_levels() -> Iterator[None]:
+    with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True), below_autograd():
+        yield
 
 
 def _keys(*names: str) -> torch._C.DispatchKeySet:

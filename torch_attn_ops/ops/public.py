@@ -37,10 +37,12 @@ def publish(
     composite: Callable[..., Any],
     rehearse: Rehearsal,
     cast: Cast | None = autocast,
+    maps: bool = False,
 ) -> None:
     """Register the op that the function calls, and spell out the function's options for help() and inspect.
 
     The function ends in `**options: Unpack[...]`. The composite gets the dispatch keys before the op's arguments.
+    `maps` says that its inner ops have rules for `torch.vmap`.
     """
     name, signature = function.__name__, inspect.signature(function)
     *inputs, options = signature.parameters.values()
@@ -50,5 +52,18 @@ def publish(
     implement(name, "CompositeImplicitAutograd", composite, with_keyset=True)
     if cast is not None:
         register_autocast(name, op, [p.name for p in inputs], cast)
+    if maps:
+        # On vmap's mode and not on its tensors, so that it sees dropout's draw even in a call with no mapped input.
+        implement(name, "FuncTorchVmapMode", _under_vmap(composite, [p.name for p in inputs], cast), with_keyset=True)
     vars(function)["__signature__"] = signature.replace(parameters=inputs + parameters(names))
     PUBLIC.update(dict.fromkeys((function, op, op.overloadpacket), Public(function, rehearse, cast)))
+
+
+def _under_vmap(composite: Callable[..., Any], inputs: Sequence[str], cast: Cast | None) -> Callable[..., Any]:
+    """vmap comes before autocast, which the inner ops do not have."""
+
+    def kernel(keys: Any, *args: Any, **options: Any) -> Any:
+        given = dict(zip(inputs, args, strict=True))
+        return composite(keys, *(given if cast is None else cast(given, options)).values(), **options)
+
+    return kernel

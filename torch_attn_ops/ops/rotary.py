@@ -12,10 +12,11 @@ from ..meta.lengths import check_packing
 from ..meta.rotary import Rotary
 from ..meta.rotary_arguments import RotaryArguments, describe_rotary
 from .autograd import needs_graph, wants_derivatives
+from .batching import register_vmap, rotary_fold
 from .inner import opaque
 from .library import implement, schema_of
 from .options import RotaryOptions
-from .private import below_autograd, hide_from_dynamo, is_plain
+from .private import Formula, below_autograd, hide_from_dynamo, is_plain, recording
 from .public import publish
 
 
@@ -73,12 +74,12 @@ def _refuse_tables_gradient(cos: Tensor, sin: Tensor) -> None:
             raise ValueError(f"{name} requires grad, but rotary has a gradient for x only; detach it")
 
 
-class _Turn(torch.autograd.Function):
+class _Turn(Formula):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, arguments: RotaryArguments) -> Any:
         ctx.save_for_backward(cos, sin, arguments.offsets, arguments.cu_seqlens)
         ctx.arguments = arguments._replace(offsets=None, cu_seqlens=None, inverse=not arguments.inverse)
-        with below_autograd():
+        with recording():
             return _op(x, cos, sin, *arguments)
 
     @staticmethod
@@ -99,5 +100,6 @@ _op = opaque(
     "_rotary", f"(Tensor x, Tensor cos, Tensor sin, {schema_of(RotaryArguments._fields)}) -> Tensor", _real, _traced
 )
 implement("_rotary", "Autograd", _with_gradient)
+register_vmap(_op, ["x"], rotary_fold)
 hide_from_dynamo(_Turn.backward)
-publish(rotary, "Tensor", _composite, _rehearse, cast=None)
+publish(rotary, "Tensor", _composite, _rehearse, cast=None, maps=True)
