@@ -82,14 +82,10 @@ def compile_call(arch, precision, dims, dtype, features="", q_len=300, k_len=300
     `dims` is D or [D, Dv]. `features` holds names from `options_named`, and "staged", "halves" or "interleaved" to
     stage the inputs: as they are, or with a norm and that kind of rotary.
     """
-    dim, value_dim = (dims, dims) if isinstance(dims, int) else dims
-    shapes = (q_len, dim), (k_len, dim), (k_len, value_dim)
-    q, k, v = (torch.empty(BATCH, HEADS, *shape, dtype=getattr(torch, dtype)) for shape in shapes)
     names = set(features.split())
+    q, k, v = empty_qkv(dims, dtype, q_len, k_len, "packed" in names)
     staging = names & {"staged", "halves", "interleaved"}
     options = options_named(names - staging, q_len, k_len) | {"backend": "triton"}
-    if "packed" in names:
-        q, k, v = (x.view(-1, HEADS, x.shape[3]) for x in (q, k, v))
     with compiling_for(arch) as kernels:
         if staging:
             forms = stage(q, k, v if precision == "int8_fp8" else None, *staging, options.get("seqused_k"))
@@ -99,6 +95,27 @@ def compile_call(arch, precision, dims, dtype, features="", q_len=300, k_len=300
         else:
             torch_attn_ops.sage_with_lse(q, k, v, precision=precision, **options)
     return kernels
+
+
+def compile_backward(arch, precision, dims, dtype, features="", q_len=300, k_len=300):
+    """As `compile_call`, of the backward alone. "mask_gradient" in `features` asks for that of a float mask."""
+    names = set(features.split())
+    options = options_named(names - {"mask_gradient"}, q_len, k_len) | {"backend": "triton"}
+    inputs = [x.requires_grad_() for x in empty_qkv(dims, dtype, q_len, k_len, "packed" in names)]
+    if "mask_gradient" in names:
+        inputs.append(options["attn_mask"].requires_grad_())
+    attend = torch_attn_ops.fp8_with_lse if precision == "fp8" else torch_attn_ops.flash_with_lse
+    with compiling_for(arch) as kernels, mock.patch("torch_attn_ops.backends.triton.forward"):
+        results = attend(*inputs[:3], **options)
+        torch.autograd.grad(results, inputs, [torch.empty_like(result) for result in results])
+    return kernels
+
+
+def empty_qkv(dims, dtype, q_len, k_len, packed):
+    dim, value_dim = (dims, dims) if isinstance(dims, int) else dims
+    shapes = (q_len, dim), (k_len, dim), (k_len, value_dim)
+    tensors = [torch.empty(BATCH, HEADS, *shape, dtype=getattr(torch, dtype)) for shape in shapes]
+    return [x.view(-1, HEADS, x.shape[3]) for x in tensors] if packed else tensors
 
 
 def stage(q, k, v, kind, used):

@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
+from ...meta.backward import BackwardCall, Results
 from ...meta.cache import CacheCall, CacheTensors
 from ...meta.call import Call, Tensors
 from ...meta.device import Capabilities
+from ...meta.outputs import Gradients
 from ...meta.rotary import Rotary, RotaryTensors
 from ...meta.staging import Form, Sources, Staging
 from ..limits import fp8_refusals, length_refusals
@@ -16,10 +18,24 @@ def refusals(call: Call, device: Capabilities) -> list[str]:
     return length_refusals(call.q_len, call.k_len) + fp8_refusals(call, device) + _shared_refusals(call.dtype, device)
 
 
-def forward(call: Call, device: Capabilities, tensors: Tensors, out: Tensor, lse: Tensor | None) -> None:
+def forward(
+    call: Call, device: Capabilities, tensors: Tensors, out: Tensor, lse: Tensor | None, remainder: Tensor | None = None
+) -> None:
     from .forward_launch import attend
 
-    attend(call, device, tensors, out, lse)
+    attend(call, device, tensors, out, lse, remainder)
+
+
+def backward_refusals(call: BackwardCall, device: Capabilities) -> list[str]:
+    return refusals(call, device)
+
+
+def backward(
+    call: BackwardCall, device: Capabilities, tensors: Tensors, results: Results, gradients: Gradients
+) -> None:
+    from .gradients.passes import differentiate
+
+    differentiate(call, device, tensors, results, gradients)
 
 
 def staging_refusals(staging: Staging, device: Capabilities) -> list[str]:

@@ -6,12 +6,12 @@ import triton.language as tl
 from .bounds import bounds_of, key_tiles
 from .config import Config, Scales
 from .dropout import Dropout
-from .formats import ENTRY, KEY_BLOCK, nan_unless_finite, rotate_vector
+from .formats import KEY_BLOCK, nan_unless_finite
 from .masks import Mask, list_of, listed_before, listed_tile
 from .memory import Head, Stream, Strided, load_channels, load_tile, store_tile
-from .queries import Parts, quantize_rows
-from .sequences import Lengths, find_sequence, nearest, span_of
-from .softmax import exponents, log_sum, within_range
+from .queries import Parts, quantize_rows, times_mean
+from .sequences import Lengths, nearest, span_of, tile_in_slot
+from .softmax import excess, exponents, log_sum, within_range
 from .step import SUM_COLUMNS, Inputs, Place, Queries, Sums, no_sums, step, with_sign
 from .terms import Terms, join_sink, slope_of
 
@@ -26,6 +26,7 @@ def attention_forward(
     scales: Scales,
     out: Strided,
     lse: "tl.tensor | None",
+    remainder: "tl.tensor | None",
     q_lengths: Lengths,
     k_lengths: Lengths,
     terms: Terms,
@@ -48,15 +49,11 @@ def attention_forward(
     """A head has `slots` query tiles, and its keys have `blocks` in a quantized form."""
     program = tl.program_id(0) // config.SLICES
     flat_head, slot = program // slots, slots - 1 - program % slots  # under a causal mask, the longest first
-    if q_lengths.edges is None:
-        sequence = flat_head // heads
-    else:
-        sequence = find_sequence(q_lengths.edges, slot - 1, config.QUERIES, batch, q_len)
+    sequence, first_row = tile_in_slot(q_lengths, flat_head // heads, slot, config.QUERIES, batch, q_len)
     q_span, k_span = span_of(q_lengths, sequence, batch, q_len), span_of(k_lengths, sequence, batch, k_len)
     first_block = 0
     if q_lengths.edges is not None:
-        slot -= 1 + q_span.start // config.QUERIES + sequence
-        if slot >= tl.cdiv(q_span.room, config.QUERIES):
+        if first_row >= q_span.room:
             return
         sequence = nearest(sequence, batch)
         first_block = k_span.start // KEY_BLOCK + sequence
@@ -68,9 +65,9 @@ def attention_forward(
         Head(q_span.batch, head, q_span.start),
         Head(k_span.batch, kv_head, first_block * KEY_BLOCK if config.QUANTIZED else k_span.start),
         Head(k_span.batch, kv_head, first_block * config.VALUE_WIDTH if config.FP8_VALUES else k_span.start),
-        slot * config.QUERIES,
+        first_row,
         tl.minimum(tl.program_id(0) % config.SLICES * SLICE, config.VALUE_WIDTH - SLICE),  # slices may overlap
-        flat_head.to(tl.int64) * q_len + q_span.start + slot * config.QUERIES,
+        flat_head.to(tl.int64) * q_len + q_span.start + first_row,
         sequence.to(tl.int64) * kv_heads + kv_head,
         (k_span.batch.to(tl.int64) * kv_heads + kv_head) * blocks + first_block,
         bounds_of(q_span.length, k_span.length, left, right, bottom_right),
@@ -78,7 +75,8 @@ def attention_forward(
     inputs = Inputs(q, k, v, scales, terms, mask, dropout)
     NEEDS_MEAN: tl.constexpr = lse is not None or terms.softcap is not None or terms.sinks is not None
     queries = _prepare(inputs, place, scale, shift, config, NEEDS_MEAN)
-    _finish(_visit_keys(inputs, place, queries, config), inputs, place, queries, out, lse, q_span.room, shift, config)
+    sums = _visit_keys(inputs, place, queries, config)
+    _finish(sums, inputs, place, queries, out, lse, remainder, q_span.room, shift, config)
 
 
 @triton.jit
@@ -103,7 +101,9 @@ def _prepare(
         row_scale = tl.load(scales.query_scale + place.flat_row + rows, place.first_row + rows < q_len, other=0.0)
     removed = tl.zeros((config.QUERIES,), tl.float32)
     if config.QUANTIZED and NEEDS_MEAN:
-        removed = _times_mean(parts, row_scale, scales, place, config) * scale
+        removed = (
+            times_mean(parts, row_scale if STAGED else None, scales.key_mean, place.channel_row, config.qk) * scale
+        )
     if not config.POSITIVE_SCALE:
         parts = [with_sign(tile, scale) for tile in parts]
     if config.QUANTIZED and not STAGED:
@@ -123,19 +123,6 @@ def _prepare(
     # An exponent near the shift has fewer bits than fp32 weights need, so those are shifted by a product.
     units = exponents(top_unit, 0.0 if config.FP32 else shift)
     return Queries(parts, scale, row_scale, gain, removed, slope, units, tl.exp2(shift), ones)
-
-
-@triton.jit
-def _times_mean(parts: Parts, row_scale: tl.tensor, scales: Scales, place: Place, config: Config) -> tl.tensor:
-    """Each query's product with K's mean."""
-    product = tl.zeros((config.QUERIES,), tl.float32)
-    for part in tl.static_range(config.qk.PARTS):
-        mean = load_channels(scales.key_mean, place.channel_row, part * config.qk.WIDTH, config.qk)
-        tile = parts[part].to(tl.float32)
-        if scales.query_scale is not None:
-            tile, mean = tile * row_scale[:, None], rotate_vector(mean) * (1 / (ENTRY * config.qk.WIDTH**0.5))
-        product += tl.sum(tile * mean[None, :], 1)
-    return product
 
 
 @triton.jit
@@ -181,6 +168,7 @@ def _finish(
     queries: Queries,
     out: Strided,
     lse: "tl.tensor | None",
+    remainder: "tl.tensor | None",
     room: tl.tensor,
     shift: tl.tensor,
     config: Config,
@@ -220,3 +208,14 @@ def _finish(
         store_tile(out, place.head, place.first_row, room, column, config.v.SIZE, tl.where(empty[:, None], 0.0, result))
     if lse is not None:
         tl.store(lse + place.flat_row + rows, logs, place.first_row + rows < room)
+    if remainder is not None:
+        if config.QUANTIZED or config.TRUE_SCORES:
+            gap = top_score - logs
+        else:
+            gap = excess(sums.top, tl.abs(queries.scale), logs)
+        rest = log_sum(gap, sums.unrounded if config.UNROUNDED else unshifted, queries.units)
+        rest = tl.where(empty, -float("inf"), rest)
+        if inputs.terms.sinks is not None:
+            rest = join_sink(rest, tl.load(inputs.terms.sinks + place.head.index) - logs)[0]
+        rest = tl.where(tl.abs(logs) == float("inf"), 0.0, rest)
+        tl.store(remainder + place.flat_row + rows, rest, place.first_row + rows < room)

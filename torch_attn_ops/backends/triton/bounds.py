@@ -45,6 +45,18 @@ def bounds_of(
 
 
 @triton.jit
+def transposed(bounds: Bounds) -> Bounds:
+    """With queries and keys exchanged, so that `key_tiles` gives the query tiles that see a tile of keys."""
+    highest = tl.minimum(-bounds.lowest, bounds.q_len - 1)
+    return Bounds(bounds.k_len, bounds.q_len, -bounds.diagonal, -bounds.highest, highest)
+
+
+@triton.jit
+def sees_a_key(bounds: Bounds, rows: tl.tensor) -> tl.tensor:
+    return (rows < bounds.q_len) & (_first_key(bounds, rows) < _end_key(bounds, rows))
+
+
+@triton.jit
 def _first_key(bounds: Bounds, row: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.maximum(row + bounds.lowest, 0), bounds.k_len)
 

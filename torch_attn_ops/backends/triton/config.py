@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ...meta.call import Call
+from ...meta.call import Call, Tensors
 from ...meta.quantized import FP8_MAX, INT8_MAX, stored_width
 from .bounds import window
 from .memory import Channels, channels
@@ -30,6 +30,7 @@ class Config(NamedTuple):
     RAGGED: tl.constexpr  # rows that are not the sequence's may follow its last key
     KEY_MASK: tl.constexpr
     ADDITIVE: tl.constexpr
+    UNROUNDED: tl.constexpr  # FP8 weights are also summed before they are rounded, for the remainder
     OUT_MAX: tl.constexpr
     qk: Channels
     v: Channels  # its parts are one slice's
@@ -49,7 +50,23 @@ class Scales(NamedTuple):
     v_descale: Any = None
 
 
-def configure(call: Call, tiles: Tiles, key_mask: bool, additive: bool, alibi: bool, ragged: bool) -> Config:
+class Traits(NamedTuple):
+    """What a variant depends on, and a Call does not say."""
+
+    key_mask: bool
+    additive: bool
+    alibi: bool
+    has_used: bool
+    remainder: bool
+
+
+def traits_of(tensors: Tensors, remainder: bool = False) -> Traits:
+    mask = tensors.attn_mask
+    key_mask, additive = (False, False) if mask is None else (mask.shape[2] == 1, mask.dtype != torch.bool)
+    return Traits(key_mask, additive, tensors.alibi_slopes is not None, tensors.seqused_k is not None, remainder)
+
+
+def configure(call: Call, tiles: Tiles, traits: Traits) -> Config:
     exact, from_e4m3 = call.precision == "exact", call.dtype == torch.float8_e4m3fn
     qk_width, value_width = (
         max(triton.next_power_of_2(dim), 16) if exact and dim <= 32 else stored_width(dim)
@@ -67,11 +84,12 @@ def configure(call: Call, tiles: Tiles, key_mask: bool, additive: bool, alibi: b
         "FP8_VALUES": call.fp8_values,
         "FP32": exact and call.dtype == torch.float32,
         "POSITIVE_SCALE": call.softmax_scale > 0 and not from_e4m3,  # only the device knows a descale's sign
-        "TRUE_SCORES": bool(call.softcap) or alibi or additive,
+        "TRUE_SCORES": bool(call.softcap) or traits.alibi or traits.additive,
         "LEFT": window(call)[0] is not None,
-        "RAGGED": ragged,
-        "KEY_MASK": key_mask,
-        "ADDITIVE": additive,
+        "RAGGED": call.layout == "packed" or traits.has_used,
+        "KEY_MASK": traits.key_mask,
+        "ADDITIVE": traits.additive,
+        "UNROUNDED": call.fp8_values and traits.remainder,
         "OUT_MAX": torch.finfo(call.out_dtype).max,
     }
     return Config(

@@ -11,13 +11,13 @@ from ...meta.device import Capabilities
 from ...meta.quantized import stored_width
 from .attention import attention_forward
 from .bounds import window
-from .config import Config, Scales, configure, weight_shift
+from .config import Config, Scales, Traits, configure, traits_of, weight_shift
 from .dropout import dropout_of
 from .launch import launch
 from .masks import survey
 from .memory import streamed, strided
 from .quantize import quantize
-from .sequences import Lengths
+from .sequences import Lengths, tile_slots
 from .terms import terms_of
 from .tiles import Tiles, forward_tiles
 
@@ -32,23 +32,21 @@ class _Plan(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(call: Call, device: Capabilities, key_mask: bool, additive: bool, alibi: bool, has_used: bool) -> _Plan:
-    packed = call.layout == "packed"
-    tiles = forward_tiles(call, device, additive and not key_mask)
-    config = configure(call, tiles, key_mask, additive, alibi, packed or has_used)
+def _plan(call: Call, device: Capabilities, traits: Traits) -> _Plan:
+    tiles = forward_tiles(call, device, traits.additive and not traits.key_mask)
+    config = configure(call, tiles, traits)
     batch, _, blocks = call.key_extent.blocks
-    slots = call.q_len // tiles.queries + call.batch + 2 if packed else -(-call.q_len // tiles.queries)
+    slots = tile_slots(call, call.q_len, tiles.queries)
     sizes = call.batch, call.heads, call.kv_heads, call.q_len, call.k_len, slots, blocks
     numbers = *sizes, *window(call), float(call.softmax_scale), weight_shift(call, call.k_len)
     return _Plan(tiles, config, batch * call.heads * slots * config.SLICES.value, numbers)
 
 
-def attend(call: Call, device: Capabilities, tensors: Tensors, out: Tensor, lse: Tensor | None) -> None:
+def attend(
+    call: Call, device: Capabilities, tensors: Tensors, out: Tensor, lse: Tensor | None, remainder: Tensor | None
+) -> None:
     mask = tensors.attn_mask
-    key_mask, additive = (False, False) if mask is None else (mask.shape[2] == 1, mask.dtype != torch.bool)
-    tiles, config, programs, numbers = _plan(
-        call, device, key_mask, additive, tensors.alibi_slopes is not None, tensors.seqused_k is not None
-    )
+    tiles, config, programs, numbers = _plan(call, device, traits_of(tensors, remainder is not None))
     queries, keys, values = tensors.staged or (None, None, None)
     if tensors.staged is None and call.precision != "exact":
         keys, values = quantize(call, device, tensors)
@@ -78,6 +76,7 @@ def attend(call: Call, device: Capabilities, tensors: Tensors, out: Tensor, lse:
         scales,
         strided(call.heads_first(out)),
         lse,
+        remainder,
         Lengths(tensors.cu_seqlens_q, tensors.seqused_q),
         Lengths(tensors.cu_seqlens_k, tensors.seqused_k),
         terms_of(call, tensors),

@@ -38,20 +38,30 @@ class Mask(NamedTuple):
 
 
 def _broadcast(tensor: Tensor) -> Elements:
+    tensor = tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor
     return Elements(tensor, *(step * (size > 1) for size, step in zip(tensor.shape, tensor.stride(), strict=True)))
 
 
 def survey(call: Call, device: Capabilities, mask: Tensor, tiles: Tiles) -> Mask:
-    mask = mask.view(torch.uint8) if mask.dtype == torch.bool else mask
+    return _survey(device, mask, tiles.queries, call.k_len, tiles.keys, pad=mask.shape[2] == 1)
+
+
+def survey_by_keys(call: Call, device: Capabilities, mask: Tensor, tiles: Tiles) -> Mask:
+    """Lists the query tiles for each key tile. Not for a key mask, whose lists would all be whole or empty."""
+    lists = _survey(device, mask.mT, tiles.keys, call.q_len, tiles.queries, pad=False).lists
+    return Mask(_broadcast(mask), lists)
+
+
+def _survey(device: Capabilities, mask: Tensor, queries: int, k_len: int, keys: int, pad: bool) -> Mask:
     batch, heads, rows, _ = mask.shape
-    q_tiles, k_tiles = -(-rows // tiles.queries), -(-call.k_len // tiles.keys)
+    q_tiles, k_tiles = -(-rows // queries), -(-k_len // keys)
     # Triton compiles again for strides that are not multiples of 16.
     lists = mask.new_empty((batch, heads, q_tiles, (k_tiles // 8 + 1) * 16), dtype=torch.int32)
-    bias = mask.new_empty((batch, heads, 1, k_tiles * tiles.keys), dtype=torch.float32) if rows == 1 else None
+    bias = mask.new_empty((batch, heads, 1, k_tiles * keys), dtype=torch.float32) if pad else None
     given = Mask(_broadcast(mask), Strided(*_broadcast(lists)[:4]))
-    height = 1 if rows == 1 else tiles.queries
-    group = min(max(2**14 // (height * tiles.keys), 1), 32)
-    sizes = heads, rows, call.k_len, height, group, tiles.keys
+    height = 1 if rows == 1 else queries
+    group = min(max(2**14 // (height * keys), 1), 32)
+    sizes = heads, rows, k_len, height, group, keys
     launch(list_tiles, device, batch * heads * q_tiles, given, bias, *sizes, num_warps=8)
     return given if bias is None else Mask(_broadcast(bias), given.lists)
 
@@ -159,12 +169,13 @@ def mask_tile(
     mixed: "tl.tensor | None",
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    WHOLE: tl.constexpr = True,
 ) -> tl.tensor:
-    """Any other mask's tile, unless it is clear. A tile whose class is not given may reach past the last key."""
+    """Any other mask's tile, unless it is clear. WHOLE promises that one whose class is given has all of its keys."""
     if mixed is None:
         tile = _load(mask, head, first_row, bounds.q_len, QUERIES, first_key, bounds.k_len, KEYS)[0]
     elif mixed:
-        tile = _load(mask, head, first_row, bounds.q_len, QUERIES, first_key, None, KEYS)[0]
+        tile = _load(mask, head, first_row, bounds.q_len, QUERIES, first_key, None if WHOLE else bounds.k_len, KEYS)[0]
     else:
         tile = tl.zeros((QUERIES, KEYS), mask.elements.base.dtype.element_ty)
     return tile

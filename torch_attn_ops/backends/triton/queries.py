@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 
 from ...meta.quantized import QuantizedQueries
-from .formats import code_scale, hadamard, in_key_order, key_slots, rotate, to_codes
-from .memory import Channels, Head
+from .formats import ENTRY, code_scale, hadamard, in_key_order, key_slots, rotate, rotate_vector, to_codes
+from .memory import Channels, Head, load_channels
 from .sources import Source, read_part
 
 Parts: TypeAlias = tl.tuple  # of a tile for each part of the channels
@@ -25,6 +25,21 @@ def quantize_rows(parts: Parts, CODES: tl.constexpr) -> tuple[Parts, tl.tensor]:
         largest = tl.maximum(largest, tl.max(tl.abs(rotated[index]), 1), propagate_nan=tl.PropagateNan.ALL)
     scale, multiplier = code_scale(largest, WIDTH, CODES)
     return [in_key_order(to_codes(part, multiplier[:, None], CODES)) for part in rotated], scale
+
+
+@triton.jit
+def times_mean(
+    parts: Parts, row_scale: "tl.tensor | None", means: tl.tensor, channel_row: tl.tensor, cut: Channels
+) -> tl.tensor:
+    """Each query's product with K's mean. With a `row_scale`, the parts are codes."""
+    product = tl.zeros((parts[0].shape[0],), tl.float32)
+    for part in tl.static_range(cut.PARTS):
+        mean = load_channels(means, channel_row, part * cut.WIDTH, cut)
+        tile = parts[part].to(tl.float32)
+        if row_scale is not None:
+            tile, mean = tile * row_scale[:, None], rotate_vector(mean) * (1 / (ENTRY * cut.WIDTH**0.5))
+        product += tl.sum(tile * mean[None, :], 1)
+    return product
 
 
 @triton.jit(do_not_specialize=("heads", "q_len"))

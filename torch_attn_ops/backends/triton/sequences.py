@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from ...meta.call import Call
+
 
 class Lengths(NamedTuple):
     """cu_seqlens and seqused, of the queries or of the keys."""
@@ -27,6 +29,11 @@ class Span(NamedTuple):
     start: tl.tensor
     length: tl.tensor
     room: tl.tensor  # its length with the unused tokens
+
+
+def tile_slots(call: Call, tokens: int, step: int) -> int:
+    """How many programs `tile_in_slot` needs for a head, or if packed for that head of all sequences."""
+    return tokens // step + call.batch + 2 if call.layout == "packed" else -(-tokens // step)
 
 
 @triton.jit
@@ -51,6 +58,19 @@ def find_sequence(edges: tl.tensor, slot: tl.tensor, step: tl.tensor, batch: tl.
         low = tl.where(has_begun, middle, low)
         high = tl.where(has_begun, high, middle - 1)
     return low
+
+
+@triton.jit
+def tile_in_slot(
+    lengths: Lengths, batch_index: tl.tensor, slot: tl.tensor, step: tl.tensor, batch: tl.tensor, total: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """A sequence, and the first token of one of its tiles. That of an idle slot lies past the sequence's room."""
+    sequence = batch_index
+    if lengths.edges is not None:
+        sequence = find_sequence(lengths.edges, slot - 1, step, batch, total)
+        slot -= 1 + _edge(lengths.edges, sequence, batch, total) // step + sequence
+        slot = tl.minimum(slot, total // step + 1)
+    return sequence, slot * step
 
 
 @triton.jit

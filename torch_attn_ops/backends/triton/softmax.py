@@ -77,6 +77,15 @@ def log_sum(top_score: tl.tensor, total: tl.tensor, units: Exponents) -> tl.tens
 
 
 @triton.jit
+def excess(products: tl.tensor, scale: tl.tensor, lse: tl.tensor) -> tl.tensor:
+    """score - lse, for scores that are only scaled. The forward's weights come from those scores unrounded.
+
+    Past 2**30 they are rounded all the same, or what that took from lse would crowd a row's sum out of its remainder.
+    """
+    return tl.where(tl.abs(lse) < 2.0**30, tl.fma(products, scale, -lse), products * scale - lse)
+
+
+@triton.jit
 def within_range(average: tl.tensor, weighted: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
     """Rounding can carry an average of finite values past the largest that the dtype holds."""
     rounded_over = (tl.abs(average) > LARGEST) & (tl.abs(weighted) < float("inf"))

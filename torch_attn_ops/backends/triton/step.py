@@ -68,6 +68,7 @@ class Sums(NamedTuple):
     top: tl.tensor
     total: tl.tensor
     kept: tl.tensor  # of the FP8 weights that dropout leaves, which V's center is weighted by
+    unrounded: tl.tensor  # of the FP8 weights before they are rounded, as the backward rebuilds them
     weighted: Parts
 
 
@@ -77,7 +78,8 @@ def no_sums(config: Config) -> Sums:
     for _ in tl.static_range(config.v.PARTS):
         weighted += (tl.zeros((config.QUERIES, config.v.WIDTH), tl.float32),)
     zeros = tl.zeros((config.QUERIES, SUM_COLUMNS if config.FP8_VALUES else 1), tl.float32)
-    return Sums(tl.full((config.QUERIES,), -float("inf"), tl.float32), zeros, zeros, weighted)
+    top = tl.full((config.QUERIES,), -float("inf"), tl.float32)
+    return Sums(top, zeros, zeros, tl.zeros_like(top), weighted)
 
 
 @triton.jit
@@ -130,7 +132,8 @@ def step(
     total, kept_total, weighted = _accumulate(
         sums, weights, decay[:, None], inputs, place, queries, first_key, config, EDGE
     )
-    return Sums(top, total, kept_total, weighted)
+    unrounded = tl.fma(sums.unrounded, decay, tl.sum(weights, 1)) if config.UNROUNDED else sums.unrounded
+    return Sums(top, total, kept_total, unrounded, weighted)
 
 
 @triton.jit

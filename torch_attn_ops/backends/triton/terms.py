@@ -55,14 +55,26 @@ def scaled(
     products: tl.tensor, gain: tl.tensor, removed: tl.tensor, softcap: "tl.tensor | None", PRECISE: tl.constexpr
 ) -> tl.tensor:
     """The products times each row's gain. Under a softcap, each row's `removed` is added before they are capped."""
-    if softcap is not None:
-        gain /= softcap
-    gain = tl.minimum(gain, FLOAT_MAX, propagate_nan=tl.PropagateNan.ALL)[:, None]  # a product of 0 is a score of 0
     if softcap is None:
-        scores = products.to(tl.float32) * gain
+        scores = products.to(tl.float32) * _finite(gain)[:, None]
     else:
-        scores = tanh(tl.fma(products.to(tl.float32), gain, (removed / softcap)[:, None]), PRECISE) * softcap
+        scores = squashed(products, gain, removed, softcap, PRECISE) * softcap
     return scores
+
+
+@triton.jit
+def squashed(
+    products: tl.tensor, gain: tl.tensor, removed: tl.tensor, softcap: tl.tensor, PRECISE: tl.constexpr
+) -> tl.tensor:
+    """The capped scores over the cap."""
+    slope, offset = _finite(gain / softcap)[:, None], (removed / softcap)[:, None]
+    return tanh(tl.fma(products.to(tl.float32), slope, offset), PRECISE)
+
+
+@triton.jit
+def _finite(gain: tl.tensor) -> tl.tensor:
+    """So that a product of 0 is a score of 0."""
+    return tl.minimum(gain, FLOAT_MAX, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit

@@ -274,4 +274,5 @@ def _accumulate(
     weighted: Parts = ()
     for part in tl.static_range(config.v.PARTS):
         weighted += (add_product(weights.to(values[part].dtype), values[part], sums.weighted[part] * decay[:, None]),)
-    return Sums(top, tl.fma(sums.total, decay[:, None], tl.sum(weights, 1, keep_dims=True)), sums.kept, weighted)
+    total = tl.fma(sums.total, decay[:, None], tl.sum(weights, 1, keep_dims=True))
+    return Sums(top, total, sums.kept, sums.unrounded, weighted)

@@ -12,7 +12,7 @@ from ....meta.device import Capabilities
 from ....meta.rotary import Rotary, RotaryTensors
 from ...limits import MAX_LENGTH
 from ..bounds import window
-from ..config import Config, configure, weight_shift
+from ..config import Config, Traits, configure, weight_shift
 from ..e4m3 import as_bytes
 from ..launch import launch
 from ..memory import Strided, channels
@@ -45,7 +45,7 @@ class _Plan(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def _plan(call: CacheCall, device: Capabilities, alibi: bool) -> _Plan:
     tiles = tuning.cache_tiles(call, device)
-    config = configure(call, tiles, key_mask=False, additive=False, alibi=alibi, ragged=True)
+    config = configure(call, tiles, Traits(key_mask=False, additive=False, alibi=alibi, has_used=True, remainder=False))
     positive = call.softmax_scale > 0 and call.cache_dtype != torch.float8_e4m3fn
     config = config._replace(POSITIVE_SCALE=tl.constexpr(positive), LEFT=tl.constexpr(True))
     whole_v = channels(call.value_dim, config.VALUE_WIDTH.value)
