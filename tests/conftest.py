@@ -74,17 +74,17 @@ def device():
 
 @pytest.fixture
 def backends_run(monkeypatch):
-    """The back end of each call so far. Calls with no work in them always go to `torch`, and are left out."""
+    """The back end of each pass so far. Calls with no work in them always go to `torch`, and are left out."""
     names = []
 
     def watch(name, entry, has_work):
         module = importlib.import_module(f"torch_attn_ops.backends.{name}")
         serve = getattr(module, entry)
 
-        def watched(call, device, tensors, out, *lse):
+        def watched(call, device, tensors, out, *rest):
             if has_work(call, tensors, out):
                 names.append(name)
-            serve(call, device, tensors, out, *lse)
+            serve(call, device, tensors, out, *rest)
 
         monkeypatch.setattr(module, entry, watched)
 
@@ -97,6 +97,7 @@ def backends_run(monkeypatch):
 
     for name in BACKENDS:
         watch(name, "forward", attends)
+        watch(name, "backward", lambda call, tensors, results: attends(call, tensors, results.grad_out))
         watch(name, "use_cache", uses_cache)
         watch(name, "turn", lambda rotary, tensors, out: rotary.batch and out.numel())
     return names

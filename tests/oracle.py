@@ -32,8 +32,12 @@ def attention(
     k_descale=None,
     v_descale=None,
     kept=None,
+    power=1,
 ):
-    """(out, lse), computed in `dtype`. With dropout, `kept` is the bool (B, H, Sq, Sk) of the entries that stay."""
+    """(out, lse), computed in `dtype`. With dropout, `kept` is the bool (B, H, Sq, Sk) of the entries that stay.
+
+    V is weighted by the probabilities to the `power`. Their squares tell how rounding errors add up.
+    """
     assert (kept is not None) == (dropout_p > 0)
     q, k, v = (x.to(dtype) for x in (q, k, v))
     packed = cu_seqlens_q is not None
@@ -90,7 +94,7 @@ def attention(
         lse = top + (score - top[..., None]).logsumexp(-1)
         if kept is not None:
             p = p * kept[which, :, span, :columns] / (1 - dropout_p)
-        return p @ v, lse.masked_fill(empty[..., 0], -torch.inf)
+        return p**power @ v, lse.masked_fill(empty[..., 0], -torch.inf)
 
     if packed or seqused_q is not None or seqused_k is not None:
         # With no keys, this gives what unused rows get, and ties the result to every input.
