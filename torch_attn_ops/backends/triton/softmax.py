@@ -82,7 +82,8 @@ def excess(products: tl.tensor, scale: tl.tensor, lse: tl.tensor) -> tl.tensor:
 
     Past 2**30 they are rounded all the same, or what that took from lse would crowd a row's sum out of its remainder.
     """
-    return tl.where(tl.abs(lse) < 2.0**30, tl.fma(products, scale, -lse), products * scale - lse)
+    fused = tl.where(tl.abs(lse) < 2.0**30, lse, 0.0)
+    return tl.fma(products, scale, -fused) - (lse - fused)
 
 
 @triton.jit

@@ -15,6 +15,7 @@ class Tiles(NamedTuple):
     stages: int
     values: int = 256  # the most channels of V that one program sums; several share out a wider V
     holds_queries: bool = True  # or else loads them again for each key tile, a part at a time. Only when exact.
+    registers: int | None = None  # a limit for each thread, which lets one more program share a multiprocessor
 
 
 # Both tables are by the operands of Q·K and of P·V, then by the largest head size that the tiles serve.

@@ -12,7 +12,8 @@ from ..sequences import Lengths, tile_in_slot
 from ..terms import Terms
 from .owners import sum_for_keys, sum_for_mask, sum_for_queries
 from .prepare import prepare_rows
-from .problem import KEYS, MASK, QUERIES, Inputs, Operands, Problem, Role, RowNumbers, place_of
+from .problem import KEYS, MASK, QUERIES, Inputs, Operands, Problem, Role, place_of
+from .tables import Tables
 
 SIZES = (*Problem._fields[2:], "own_batch", "own_heads", "slots", "last_heads")
 
@@ -26,7 +27,7 @@ def attention_backward(
     mask: "Mask | None",
     tensors: Operands,
     codes: "Operands | None",
-    numbers: RowNumbers,
+    tables: Tables,
     extreme: "tl.tensor | None",
     scales: Scales,
     terms: Terms,
@@ -53,7 +54,7 @@ def attention_backward(
     """The role writes `target`, which has `own_batch` times `own_heads` heads, with `slots` tiles in each."""
     factors = codes if config.QUANTIZED else tensors
     inputs = Inputs(
-        tensors, factors, (first_stream, second_stream), numbers, extreme, scales, terms, mask, dropout, scale
+        tensors, factors, (first_stream, second_stream), tables, extreme, scales, terms, mask, dropout, scale
     )
     problem = Problem(q_lengths, k_lengths, batch, heads, kv_heads, q_len, k_len, blocks, left, right, bottom_right)
     if role.OWNS == MASK:

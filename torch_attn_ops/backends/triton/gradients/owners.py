@@ -10,6 +10,7 @@ from ..memory import Channels, load_channels, store_tile
 from ..queries import Parts
 from .problem import KEYS, Inputs, Operands, Place, Problem, Role, place_of
 from .step import slice_start, step
+from .tables import load_softmax
 from .tokens import Tokens, load_parts
 
 
@@ -28,13 +29,15 @@ def sum_for_queries(
     tiles = key_tiles(place.bounds, first_row, config.QUERIES, config.KEYS, config.LEFT)
     sums = _visit(_zeros(config.QUERIES, role.qk), inputs, place, held, first_row, tiles, config, role)
 
-    at = place.flat_row + rows
-    live = tl.load(inputs.numbers.lse + at, rows < place.q_room, other=float("inf")) != float("inf")
+    softmax = load_softmax(inputs.tables, place.flat_row + first_row, rows < place.q_room, config.QUERIES)
+    live = (rows < place.q_room) & (softmax.lse != float("inf"))
     for part in tl.static_range(role.qk.PARTS):
         column, result = slice_start(config.qk, role.qk, role) + part * role.qk.WIDTH, sums[part]
         if config.QUANTIZED and inputs.terms.softcap is None:
             mean = load_channels(inputs.scales.key_mean, place.channel_row, column, config.qk)
-            result = tl.fma(tl.load(inputs.numbers.total + at, live, other=0.0)[:, None], mean[None, :], result)
+            result = tl.fma(
+                tl.load(inputs.tables.totals + place.flat_row + rows, live, other=0.0)[:, None], mean[None, :], result
+            )
         result = tl.where(live[:, None], result * inputs.scale, 0.0)
         store_tile(gradients.q, place.head, first_row, place.q_room, column, role.qk.SIZE, result)
 

@@ -23,7 +23,8 @@ from ..sequences import Lengths, tile_slots
 from ..terms import terms_of
 from ..tiles import Tiles
 from .kernel import attention_backward
-from .problem import KEYS, MASK, QUERIES, ROWS, Operands, Role, RowNumbers
+from .problem import KEYS, MASK, QUERIES, ROWS, Operands, Role
+from .tables import Tables
 from .tiles import ROW_TILES, backward_tiles
 
 _WAVES = 4  # of programs, in the heads that are scheduled together at the end
@@ -75,11 +76,10 @@ def _plan(
     return _Plan(tiles, config, role, batch * heads * slots * slices, numbers)
 
 
-def _row_numbers(call: BackwardCall, lse: Tensor, delta: Tensor | None) -> RowNumbers:
-    count = len(RowNumbers._fields) - len(RowNumbers._field_defaults) * (call.precision != "fp8")
-    # Triton compiles again for pointers that are not aligned.
-    numbers = RowNumbers(*lse.new_empty(count, lse.numel() + -lse.numel() % 4).unbind())
-    return numbers if delta is None else numbers._replace(delta=delta)
+def _tables(call: BackwardCall, lse: Tensor, deltas: Tensor | None) -> Tables:
+    rows, fp8 = lse.numel(), call.precision == "fp8"
+    rounding, totals = (lse.new_empty(rows, 4), lse.new_empty(rows)) if fp8 else (None, None)
+    return Tables(lse.new_empty(rows, 4), rounding, totals, deltas)
 
 
 def _fp8_factors(call: BackwardCall, device: Capabilities, tensors: Tensors, q: Tensor) -> tuple[Operands, Scales]:
@@ -111,7 +111,7 @@ def differentiate(
     shared = (
         Operands(*map(strided, operands)),
         None if factors is operands else Operands(*map(strided, factors)),
-        _row_numbers(call, results.lse, gradients.sinks),
+        _tables(call, results.lse, gradients.sinks),
         q.new_zeros(call.batch, call.heads, dtype=torch.int32) if for_rows.role.SHORTCUT.value else None,
         scales,
         terms_of(call, tensors),
@@ -121,7 +121,7 @@ def differentiate(
     )
 
     def run(plan: _Plan, *own: Any) -> None:
-        options = {"num_warps": plan.tiles.warps, "num_stages": plan.tiles.stages}
+        options = {"num_warps": plan.tiles.warps, "num_stages": plan.tiles.stages, "maxnreg": plan.tiles.registers}
         launch(
             attention_backward, device, plan.programs, *own, *shared, *plan.numbers, plan.config, plan.role, **options
         )

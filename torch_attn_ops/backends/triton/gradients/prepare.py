@@ -12,6 +12,7 @@ from ..memory import Strided, load_channels, store_tile
 from ..queries import quantize_rows, times_mean
 from ..softmax import LOG2_E
 from .problem import Inputs, Place, Role
+from .tables import Rounding, Softmax, store_numbers
 from .tokens import Tokens, load_part, load_parts
 
 # Up to this size of lse, folding all of a row's terms into one offset costs P less than rounding it to fp16 does.
@@ -30,18 +31,18 @@ def prepare_rows(
     role: Role,
 ) -> None:
     """A mask can empty any row, so under one dO is copied to `cleaned` without such rows."""
-    numbers, rows = inputs.numbers, first_row + tl.arange(0, config.QUERIES)
+    tables, first, rows = inputs.tables, place.flat_row + first_row, first_row + tl.arange(0, config.QUERIES)
     at, exists = place.flat_row + rows, rows < place.q_room
     lse = tl.load(results.lse + at, exists, other=-float("inf"))
     live = sees_a_key(place.bounds, rows) & (lse != -float("inf"))
-    remainder, grad_lse = tl.load(results.remainder + at, live, other=0.0), 0.0
+    remainder, grad_lse = tl.load(results.remainder + at, live, other=0.0), tl.zeros_like(lse)
     if results.grad_lse is not None:
         grad_lse = tl.load(results.grad_lse + at, lse != -float("inf"), other=0.0)
     tokens = Tokens(place.head, first_row, tl.arange(0, config.QUERIES), live)
 
     removed = 0.0
     if config.QUANTIZED:
-        removed = _round_queries(inputs, place, tokens, at, exists, config)
+        query_scale, removed = _round_queries(inputs, place, tokens, config)
         grad_scale = _largest_gradient(inputs, results, place, tokens, config) * (1 / FP8_MAX)
     along_out, center = tl.zeros_like(lse), tl.zeros_like(lse)
     for part in range(config.v.PARTS):
@@ -57,27 +58,24 @@ def prepare_rows(
         along_out += tl.sum(wide * load_part(results.out, tokens, column, config.v).to(tl.float32), 1)
     delta = along_out - grad_lse
 
-    tl.store(numbers.delta + at, delta, exists)
-    tl.store(numbers.lse + at, tl.where(live, lse, float("inf")), exists)
-    tl.store(numbers.remainder + at, remainder, exists)
+    offset = tl.where(live, (removed - lse - remainder) * LOG2_E, -float("inf"))
+    store_numbers(tables.softmax, first, exists, Softmax(offset, delta, tl.where(live, lse, float("inf")), remainder))
+    if tables.deltas is not None:
+        tl.store(tables.deltas + at, delta, exists)
     if role.SHORTCUT:
-        tl.store(numbers.offset + at, tl.where(live, (removed - lse - remainder) * LOG2_E, -float("inf")), exists)
-        if tl.max(tl.where(live, tl.abs(lse) + tl.abs(removed), 0.0)) > MODERATE:
-            tl.store(inputs.extreme + place.flat_head, 1)
+        largest = tl.max(tl.where(live, tl.abs(lse) + tl.abs(removed), 0.0))
+        tl.store(inputs.extreme + place.flat_head, 1, largest > MODERATE)
     if config.QUANTIZED:
-        sunk = 0.0
+        store_numbers(tables.rounding, first, exists, Rounding(query_scale, removed, grad_scale, center))
+        total = grad_lse
         if inputs.terms.sinks is not None:
-            sunk = tl.exp(tl.minimum(tl.load(inputs.terms.sinks + place.head.index) - lse - remainder, 0.0)) * delta
-        tl.store(numbers.total + at, tl.zeros_like(lse) + grad_lse + sunk, exists)
-        tl.store(numbers.grad_scale + at, grad_scale, exists)
-        tl.store(numbers.center + at, center, exists)
+            total += tl.exp(tl.minimum(tl.load(inputs.terms.sinks + place.head.index) - lse - remainder, 0.0)) * delta
+        tl.store(tables.totals + at, total, exists)
 
 
 @triton.jit
-def _round_queries(
-    inputs: Inputs, place: Place, tokens: Tokens, at: tl.tensor, exists: tl.tensor, config: Config
-) -> tl.tensor:
-    """Writes the codes that the forward made in its prologue, and gives `removed`."""
+def _round_queries(inputs: Inputs, place: Place, tokens: Tokens, config: Config) -> tuple[tl.tensor, tl.tensor]:
+    """Writes the codes that the forward made in its prologue, and gives their scales and `removed`."""
     WIDTH: tl.constexpr = config.qk.WIDTH
     parts = load_parts(inputs.tensors.q, tokens, config.qk)
     removed = times_mean(parts, None, inputs.scales.key_mean, place.channel_row, config.qk) * inputs.scale
@@ -86,9 +84,7 @@ def _round_queries(
         store_tile(
             inputs.factors.q, place.head, tokens.first, place.q_room, part * WIDTH, config.qk.PARTS * WIDTH, codes[part]
         )
-    tl.store(inputs.numbers.query_scale + at, row_scale, exists)
-    tl.store(inputs.numbers.removed + at, removed, exists)
-    return removed
+    return row_scale, removed
 
 
 @triton.jit

@@ -11,6 +11,7 @@ from ..formats import KEY_BLOCK
 from ..memory import Channels, Head
 from ..sequences import Lengths, nearest, span_of
 from ..terms import Terms
+from .tables import Tables
 
 ROWS, KEYS, QUERIES, MASK = (tl.constexpr(number) for number in range(4))
 
@@ -34,27 +35,13 @@ class Operands(NamedTuple):
     grad_out: Any
 
 
-class RowNumbers(NamedTuple):
-    """What ROWS leaves for the other roles, each laid out like lse. Those with a default are for fp8."""
-
-    delta: Any
-    lse: Any  # +inf in a row that has no gradient, which makes its P zero
-    remainder: Any
-    offset: Any  # what the shortcut adds to a row's exponents
-    query_scale: Any = None
-    removed: Any = None  # what taking out K's mean took from each score
-    grad_scale: Any = None
-    center: Any = None  # what taking out V's center took from dO @ V.T
-    total: Any = None  # what a row of dS should add up to
-
-
 class Inputs(NamedTuple):
     """The kernel's arguments that a step reads."""
 
     tensors: Operands
     factors: Operands  # of the products that sum over channels: the tensors again, or in fp8 their codes
     streams: Any  # the two factors whose tiles this role visits
-    numbers: RowNumbers
+    tables: Tables
     extreme: Any  # a flag for each head of each sequence
     scales: Scales
     terms: Terms

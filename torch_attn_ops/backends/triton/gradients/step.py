@@ -7,7 +7,7 @@ P.T and dS.T are in the registers from which the tensor cores take them; its tra
 import triton
 import triton.language as tl
 
-from ..bounds import hide, sees_a_key
+from ..bounds import hide, sees_a_key, transposed
 from ..config import Config
 from ..dropout import kept
 from ..formats import KEY_BLOCK
@@ -18,6 +18,7 @@ from ..queries import Parts
 from ..softmax import LOG2_E, excess
 from ..terms import add_alibi, scaled, slope_of, squashed
 from .problem import KEYS, MASK, QUERIES, Inputs, Operands, Place, Role
+from .tables import Rounding, Softmax, load_rounding, load_softmax
 from .tokens import Tokens, load_part
 
 
@@ -67,32 +68,41 @@ def step(
             inputs.mask, place.head, bounds, first_row, first_key, mixed, config.QUERIES, config.KEYS, role.OWNS != KEYS
         )
 
+    softmax, rounding = load_softmax(inputs.tables, place.flat_row + first_row, seeing, config.QUERIES), None
+    if config.QUANTIZED:
+        rounding = load_rounding(inputs.tables, place.flat_row + first_row, seeing, config.QUERIES)
+
     products = _products(factors.q, queries, factors.k, keys, held, 0, config.qk, config, role)
+    SHORTCUT: tl.constexpr = role.SHORTCUT and not EDGE
     powers, bend = _exponents(
-        products, mask, mixed, inputs, place, queries, first_key, config, role.SHORTCUT and not EDGE
+        products, softmax, rounding, mask, mixed, inputs, place, queries, first_key, config, SHORTCUT
     )
-    if EDGE:
+    if EDGE and role.OWNS == KEYS:  # a thread holds a few keys and many queries
+        powers = hide(powers.T, transposed(bounds), first_key + columns, first_row, True).T
+    elif EDGE:
         powers = hide(powers, bounds, first_row + rows, first_key, config.LEFT)
     weights = tl.exp2(powers)
 
-    numbers = inputs.numbers
     slopes = _products(factors.grad_out, queries, factors.v, keys, held, 1, config.v, config, role)  # dP
     if config.QUANTIZED:
-        grad_scale, center = _of_rows(numbers.grad_scale, place, queries), _of_rows(numbers.center, place, queries)
-        slopes = tl.fma(slopes, grad_scale[:, None], center[:, None])
+        slopes = tl.fma(slopes, rounding.grad_scale[:, None], rounding.center[:, None])
     left = weights
     if inputs.dropout is not None:
         stays = kept(
             inputs.dropout, place.sequence, place.head.index, first_row, first_key, config.QUERIES, config.KEYS
         )
         left, slopes = tl.where(stays, weights, 0.0), tl.where(stays, slopes * inputs.dropout.gain, 0.0)
-    grad_scores = weights * (slopes - _of_rows(numbers.delta, place, queries)[:, None])
+    grad_scores = weights * (slopes - softmax.delta[:, None])
 
     if role.OWNS == MASK:
-        result = (sums[0] + grad_scores,)
+        result = (sums[0] + tl.where(seeing[:, None], grad_scores, 0.0),)
     else:
         if inputs.terms.softcap is not None:
             grad_scores *= bend
+        # Converted after the first product has started, an operand can make ptxas serialize them all.
+        GIVEN: tl.constexpr = inputs.tensors.q.base.dtype.element_ty
+        DTYPE: tl.constexpr = tl.bfloat16 if GIVEN.is_fp32() and not config.FP32 else GIVEN
+        left, grad_scores = left.to(DTYPE), grad_scores.to(DTYPE)
         # When exact and not sliced these are the loads of the products above, and the compiler shares them.
         terms = inputs.tensors if config.QUANTIZED else factors
         if role.OWNS == QUERIES:
@@ -106,12 +116,6 @@ def step(
             result = _added(sums, 0, grad_scores.T, terms.q, queries, None, place, config.qk, role.qk, config, role)
             result += by_values
     return result
-
-
-@triton.jit
-def _of_rows(numbers: tl.tensor, place: Place, queries: Tokens, OTHER: tl.constexpr = 0.0) -> tl.tensor:
-    pointers = numbers + (place.flat_row + queries.first) + queries.offsets
-    return tl.load(pointers) if queries.wanted is None else tl.load(pointers, queries.wanted, other=OTHER)
 
 
 @triton.jit
@@ -149,6 +153,8 @@ def _products(
 @triton.jit
 def _exponents(
     products: tl.tensor,
+    softmax: Softmax,
+    rounding: "Rounding | None",
     mask: "tl.tensor | None",
     mixed: "tl.tensor | None",
     inputs: Inputs,
@@ -159,17 +165,17 @@ def _exponents(
     SHORTCUT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """log2(P) before the bounds hide any, and the softcap's derivative."""
-    numbers, terms = inputs.numbers, inputs.terms
+    terms = inputs.terms
     gain, removed, bend = tl.full((1,), 1.0, tl.float32) * inputs.scale, tl.zeros((1,), tl.float32), 1.0
     if config.QUANTIZED:
-        row_scale = _of_rows(numbers.query_scale, place, queries)
+        row_scale = rounding.query_scale
         key_scale = tl.load(inputs.scales.key_scale + place.form_block + first_key // KEY_BLOCK)
-        gain, removed = row_scale * inputs.scale * key_scale, _of_rows(numbers.removed, place, queries)
+        gain, removed = row_scale * inputs.scale * key_scale, rounding.removed
     if SHORTCUT:
-        powers = tl.fma(products, (gain * LOG2_E)[:, None], _of_rows(numbers.offset, place, queries)[:, None])
+        powers = tl.fma(products, (gain * LOG2_E)[:, None], softmax.offset[:, None])
     else:
         # Each branch rounds as the forward did for a row's top score, or a large lse would not cancel.
-        lse = _of_rows(numbers.lse, place, queries, float("inf"))[:, None]
+        lse = softmax.lse[:, None]
         if config.TRUE_SCORES:
             if terms.softcap is None:
                 scores = scaled(products, gain, removed, None, config.FP32)
@@ -189,7 +195,7 @@ def _exponents(
             logs = products * (1 / UNIT) * key_scale * row_scale[:, None] * inputs.scale * UNIT + removed[:, None] - lse
         else:
             logs = excess(products, inputs.scale, lse)
-        logs -= _of_rows(numbers.remainder, place, queries)[:, None]
+        logs -= softmax.remainder[:, None]
         powers = tl.minimum(logs * LOG2_E, 0.0, propagate_nan=tl.PropagateNan.ALL)
     if mask is not None and not config.ADDITIVE:
         powers = apply_mask(powers, mask, mixed, False)
@@ -220,7 +226,7 @@ def _added(
             if config.KEY_MASK:  # as in the form, the keys that it hides may hold anything
                 centered = tl.where(tl.abs(centered) < float("inf"), centered, 0.0)
             tile = centered.to(tile.dtype)
-        if tile.dtype == tl.float32 and not config.FP32:
+        if tile.dtype != weights.dtype:
             tile = to_bf16(tile)
-        result += (add_product(weights.to(tile.dtype), tile, sums[FIRST + part]),)
+        result += (add_product(weights, tile, sums[FIRST + part]),)
     return result

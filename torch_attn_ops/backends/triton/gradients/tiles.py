@@ -26,7 +26,7 @@ _FP32 = Pair(Tiles(32, 32, 4, 1, 128, False), Tiles(32, 32, 4, 1, 128, False))
 # By the operands, then by the largest head size that the tiles serve.
 HOPPER = {
     "16 bits": {
-        64: Pair(Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3)),
+        64: Pair(Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3, registers=168)),
         128: Pair(Tiles(64, 64, 4, 2), Tiles(128, 64, 8, 3)),
         256: Pair(Tiles(32, 128, 8, 2, 128), Tiles(128, 32, 8, 2)),
         576: _WIDE,
