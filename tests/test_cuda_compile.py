@@ -12,6 +12,7 @@ from torch_attn_ops.backends.cuda.variants import (
     MaskKind,
     Probe,
     Summarize,
+    backward_variants,
     decode_variant,
     forward_variant,
     quantize_variant,
@@ -163,6 +164,24 @@ def test_the_forward_loop_over_a_cache(dim, changes):
 )
 def test_appending(variant):
     assert_compiles_cleanly(variant, kernels=2)
+
+
+@pytest.mark.parametrize(
+    ("precision", "dims", "mask_type", "changes"),
+    [
+        ("exact", (64,), "none", {}),
+        ("exact", (128,), "none", {"dtype": torch.float16, "layout": "packed"}),
+        ("exact", (128,), "bf16", {"dropout_p": 0.1, **ALIBI}),
+        ("exact", (192, 128), "boolean", {"softcap": 30.0}),
+        ("fp8", (128,), "none", {}),
+        ("fp8", (64, 256), "none", {"softcap": 30.0, "dropout_p": 0.1}),
+    ],
+    ids=str,
+)
+def test_the_backward(precision, dims, mask_type, changes):
+    passes, main = backward_variants(call_of(precision, *dims, **changes), mask_type)
+    assert_compiles_cleanly(passes, kernels=2)
+    assert "Used 168 registers" in assert_compiles_cleanly(main)
 
 
 @pytest.mark.parametrize("arch", [75, 80, 89, 90])

@@ -26,13 +26,15 @@ struct Run {
   const i64 plane = index / p.runs.slots;
   const int slot = index % p.runs.slots - Config::packed;
   const int head = plane % p.problem.heads, batch = plane / p.problem.heads;
-  const int sequence = index >= p.runs.count ? 0 : Config::packed ? p.problem.queries.sequence_of<RUN_ROWS>(slot) : batch;
+  const int sequence = Config::packed ? p.problem.queries.sequence_of<RUN_ROWS>(slot) : batch * (index < p.runs.count);
   const Span span = p.problem.queries.span<Config::packed>(sequence);
   const int first_row = RUN_ROWS * (slot - (Config::packed ? p.problem.queries.first_slot<RUN_ROWS>(sequence) : 0));
 
   DEVICE bool exists() const { return index < p.runs.count && first_row < span.rows; }
   DEVICE char* row(const Rows& tensor, int i) const { return tensor.row(batch, head, span.start + first_row + i); }
-  DEVICE i64 kv_head() const { return i64(sequence) * p.problem.kv_heads + head / (p.problem.heads / p.problem.kv_heads); }
+  DEVICE i64 kv_head() const {
+    return i64(sequence) * p.problem.kv_heads + head / (p.problem.heads / p.problem.kv_heads);
+  }
   DEVICE RunSums& sums(int slice) const { return p.runs.sums[slice * p.runs.count + index]; }
 };
 
@@ -43,7 +45,7 @@ struct Row {
   const int i;
   const i64 at = run.plane * p.problem.queries.total + run.span.start + run.first_row + i;  // in lse
   const bool exists = run.first_row + i < run.span.rows;
-  const float lse = exists ? p.lse[at] : 0;
+  const float lse = exists ? p.lse[at] : 0, grad_lse = exists && p.grad_lse ? p.grad_lse[at] : 0;
   const bool is_live = run.first_row + i < run.span.length && lse != -infinity() &&
                        p.problem.keys.span<Config::packed>(run.sequence).length > 0;
 
@@ -54,8 +56,8 @@ struct Row {
       const int piece = 4 * step + quad_lane();
       const bool is_there = is_live && 8 * piece < p.problem.value_dim;
       float gradient[8], out[8];
-      unpack<Config::dtype>(is_there ? reinterpret_cast<const uint4*>(run.row(p.grad_out, i))[piece] : uint4{}, gradient);
-      unpack<Config::dtype>(is_there ? reinterpret_cast<const uint4*>(run.row(p.out, i))[piece] : uint4{}, out);
+      auto read = [&](const Rows& x) { return is_there ? reinterpret_cast<uint4*>(run.row(x, i))[piece] : uint4{}; };
+      unpack<Config::dtype>(read(p.grad_out), gradient), unpack<Config::dtype>(read(p.out), out);
       action(piece, is_there, gradient, out);
     }
   }
@@ -84,7 +86,8 @@ struct Row {
       UNROLL for (int c = 0; is_there && c < 8; ++c) {
         const float value_scale = p.values.scale[channels + 8 * piece + c];
         x[c] = nearest_e4m3(gradient[c] * value_scale * inverse);
-        const float rounded = __fdividef(x[c] * scale, value_scale);
+        // A channel that hardly varies has a tiny scale and no code, but its center still counts.
+        const float rounded = fabsf(x[c]) < 0x1p-6f ? gradient[c] : __fdividef(x[c] * scale, value_scale);
         times_out = fmaf(rounded, out[c], times_out);
         times_center = fmaf(rounded, p.values.center[channels + 8 * piece + c], times_center);
       }
@@ -96,7 +99,7 @@ struct Row {
   // Writes the facts that every precision has, and returns the row's delta. The main loop's scores lack `removed`, and
   // its dO . v lacks `center`.
   DEVICE float describe(RunFacts<false>& facts, float times_out, float removed, float center, u32& flags) const {
-    const float delta = times_out - (exists && p.grad_lse ? p.grad_lse[at] : 0), base = lse - removed;
+    const float delta = times_out - grad_lse, base = lse - removed;
     const bool is_far = is_live && fabsf(base) >= FAR_SCORE;
     flags |= (is_live ? 0 : 1 << i) | (is_far ? facts.FAR : 0);
     if (quad_lane() == 0) {
@@ -135,12 +138,14 @@ DEVICE void describe(const PassParams& p, const Run& run, const Row (&rows)[2], 
 
     const float mean_score = row.is_live ? (r ? times_mean.y : times_mean.x) * p.problem.scale : 0;
     const auto [gradient_scale, times_out, center] = row.quantize_gradient();
-    const float delta = row.describe(facts, times_out, Config::softcap ? 0 : mean_score, Config::dropout ? 0 : center, flags);
+    const float removed = Config::softcap ? 0 : mean_score;
+    const float delta = row.describe(facts, times_out, removed, Config::dropout ? 0 : center, flags);
     if (t > 0) continue;
-    const float sunk = p.terms.sinks && row.is_live ? __expf(p.terms.sinks[run.head] - row.lse - p.remainder[row.at]) : 0;
+    const bool sinks = p.terms.sinks && row.is_live;
+    const float sunk = sinks ? __expf(p.terms.sinks[run.head] - row.lse - p.remainder[row.at]) : 0;
     facts.query_scale[row.i] = p.problem.scale * query_scale, facts.mean_score[row.i] = mean_score;
     facts.gradient_scale[row.i] = gradient_scale, facts.center[row.i] = center;
-    facts.score_gradients[row.i] = row.is_live ? times_out - (1 - sunk) * delta : 0;
+    facts.score_gradients[row.i] = row.is_live ? fmaf(sunk, delta, row.grad_lse) : 0;
   }
 }
 
@@ -159,11 +164,11 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) attn_backward_prepare(c
 }
 
 // With FP8 and no softcap the main loop took K less its mean.
-DEVICE void add_mean(const PassParams&, const Run&, const RunFacts<false>&, int, int, float (&)[8]) {}
-DEVICE void add_mean(const PassParams& p, const Run& run, const RunFacts<true>& facts, int i, int channel, float (&x)[8]) {
+DEVICE void add_mean(const Run&, const RunFacts<false>&, int, int, float (&)[8]) {}
+DEVICE void add_mean(const Run& run, const RunFacts<true>& facts, int i, int channel, float (&x)[8]) {
   const float amount = facts.score_gradients[i];
   if (Config::softcap || amount == 0) return;
-  const float* mean = p.keys.mean + run.kv_head() * p.problem.head_dim + channel;
+  const float* mean = run.p.keys.mean + run.kv_head() * run.p.problem.head_dim + channel;
   UNROLL for (int c = 0; c < 8; ++c) x[c] = fmaf(mean[c], amount, x[c]);
 }
 
@@ -181,8 +186,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) attn_backward_finish(co
     UNROLL for (int n = 0; n < 4; ++n) {
       const int i = 8 * half + 2 * t + n % 2, channel = 64 * part + 16 * warp + n / 2 * 8;
       if (run.first_row + i >= run.span.rows || channel >= p.problem.head_dim) continue;
-      add_mean(p, run, p.runs.facts[run.index], i, channel, x[n]);
-      auto pair = [&](int c) { return narrow<Config::dtype>(x[n][c] * p.problem.scale, x[n][c + 1] * p.problem.scale); };
+      add_mean(run, p.runs.facts[run.index], i, channel, x[n]);
+      const float scale = p.problem.scale;
+      auto pair = [&](int c) { return narrow<Config::dtype>(x[n][c] * scale, x[n][c + 1] * scale); };
       *reinterpret_cast<uint4*>(run.row(p.grad_q, i) + 2 * channel) = {pair(0), pair(2), pair(4), pair(6)};
     }
   }

@@ -42,7 +42,7 @@ struct RunSums {
 struct Runs {
   Facts* facts;
   RunSums* sums;  // by slice first
-  int* turns;     // laid out like `sums`, if the call is deterministic: the key tile that is next to add to them
+  int* turns;     // laid out like `sums`, if the call is deterministic: 1 + the last key tile that has added to them
   i64 count, slots;
 
   // The first of a sequence's.

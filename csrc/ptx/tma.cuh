@@ -42,5 +42,6 @@ DEVICE int load_acquire(const int* counter) {
 }
 
 DEVICE void raise_release(int* counter, int value) {
-  asm volatile("fence.proxy.async.global; red.release.gpu.global.max.s32 [%0], %1;" ::"l"(counter), "r"(value) : "memory");
+  asm volatile("fence.proxy.async.global; red.release.gpu.global.max.s32 [%0], %1;"
+               ::"l"(counter), "r"(value) : "memory");
 }

@@ -42,7 +42,7 @@ struct Gradient {
     auto &queries = shared.queries[stage], &gradients = shared.gradients[stage];
     shared.query_ring.await(n);
     const Visit& visit = shared.visits[stage];
-    const u32 run = threadIdx.x % RUNS, stored_flags = shared.facts[stage][run].flags;
+    const u32 run = threadIdx.x % 32 % RUNS, stored_flags = shared.facts[stage][run].flags;
     const u32 flags = run < visit.destination.runs ? stored_flags : Facts::IDLE;
     const u32 any_flags = __reduce_or_sync(WHOLE_WARP, flags);
     if (__builtin_expect(any_flags & Facts::IDLE, 0)) clear_idle_rows(stage, flags);
@@ -89,9 +89,10 @@ struct Gradient {
   }
 
   DEVICE void start_adding(float (&sum)[SLICE / 2], u32 (&words)[WORDS], const Operands<QUERIES>& rows) const {
+    u32* const bits = reinterpret_cast<u32*>(sum);
     pin(sum), pin(words), wgmma_fence();
     UNROLL for (int step = 0; step < QUERIES / 16; ++step) {
-      Wgmma<SLICE>::run<Config::dtype, true>(reinterpret_cast<u32*>(sum), words + 4 * step, rows.slice(step, slice), true);
+      Wgmma<SLICE>::run<Config::dtype, true>(bits, words + 4 * step, rows.slice(step, slice), true);
     }
     wgmma_commit();
   }
@@ -142,7 +143,7 @@ struct Gradient {
     fence_async_proxy(), sync_group<GROUPS>(group);
   }
 
-  // Clears the warpgroup's rows that lie past the sequence's end, and with FP8 takes the mean from the others.
+  // Clears the warpgroup's rows that lie past the sequence's end. With FP8 and no softcap the others lose the mean.
   DEVICE void prepare_keys() const {
     constexpr bool CENTERS = FP8 && !Config::softcap;
     constexpr int PIECES = FP8 ? SLICE / 8 : WIDTH / 8;
@@ -159,7 +160,8 @@ struct Gradient {
         const float* mean = p.keys.mean + (i64(job.sequence) * p.problem.kv_heads + job.kv_head) * p.problem.head_dim;
         float x[8];
         unpack<Config::dtype>(key, x);
-        auto pair = [&](int c) { return pack<Config::dtype>(x[c] - mean[channel + c], x[c + 1] - mean[channel + c + 1]); };
+        UNROLL for (int c = 0; c < 8; ++c) x[c] -= mean[channel + c];
+        auto pair = [&](int c) { return pack<Config::dtype>(x[c], x[c + 1]); };
         key = {pair(0), pair(2), pair(4), pair(6)};
       }
     }

@@ -90,8 +90,10 @@ struct Loader {
     const bool waits = follows && job.reversed.reversed().first_key(first) < job.key_tile * KEYS;
     const u32 flags = patch(job, tile);
     shared.query_ring.await_room(streamed);
-    shared.visits[stage] = {{job.slice * p.runs.count + run, runs, job.key_tile, waits * job.key_tile}, tile, flags, is_last};
-    Barrier& loaded = shared.query_ring.announce(streamed++, 2 * Operands<QUERIES>::LOADED_BYTES + runs * sizeof(Facts));
+    const Destination destination{job.slice * p.runs.count + run, runs, job.key_tile, waits * job.key_tile};
+    shared.visits[stage] = {destination, tile, flags, is_last};
+    const int bytes = 2 * Operands<QUERIES>::LOADED_BYTES + runs * sizeof(Facts);
+    Barrier& loaded = shared.query_ring.announce(streamed++, bytes);
     const int plane = job.batch * p.problem.heads + job.head, code_row = (run - plane * p.runs.slots) * RUN_ROWS;
     load(shared.queries[stage], p.q, p.query_codes, loaded, job, job.head, span.start + first, code_row);
     load(shared.gradients[stage], p.grad_out, p.gradient_codes, loaded, job, job.head, span.start + first, code_row);

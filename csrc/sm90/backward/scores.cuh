@@ -77,7 +77,8 @@ struct Scores {
   // A fact about the query of score i.
   template <class Field>
   DEVICE float of(Field field, int i) const {
-    const float2 pair = *reinterpret_cast<const float2*>(facts[key_of(i) / RUN_ROWS].*field + key_of(i) % 16 / 8 * 8 + column);
+    const float* run = facts[key_of(i) / RUN_ROWS].*field;
+    const float2 pair = *reinterpret_cast<const float2*>(run + (key_of(i) & 8) + column);
     return i % 2 ? pair.y : pair.x;
   }
 
@@ -91,7 +92,8 @@ struct Scores {
       // Whatever the rounding, no probability is far above 1.
       tile[i] = __float_as_uint(min_nan(at(tile, i) - of(&Facts::top, i), fmaf(of(&Facts::offset, i), -LN_2, 1)));
     });
-    auto visible = [&](int own) { return own < job.reversed.queries.length ? visible_keys(job.reversed, own, first_query) : 0; };
+    const Sequence& pairs = job.reversed;
+    auto visible = [&](int own) { return own < pairs.queries.length ? visible_keys(pairs, own, first_query) : 0; };
     hide<MINUS_INFINITY>(tile, {visible(key), visible(key + 8)});
   }
 };

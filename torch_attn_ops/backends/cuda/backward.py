@@ -52,11 +52,12 @@ def backward(
         mask = NO_MASK if tensors.attn_mask is None else summarize(tensors.attn_mask, device, stream)
         plan = _plan(call, device, mask.kind.mask_type)
         variant, count = plan.variant, plan.planes[0] * plan.planes[1] * plan.slots
-        facts = q.new_empty((count, _FACT_WORDS[call.precision]), dtype=torch.float32)
-        sums = q.new_empty((count, _RUN_ROWS, variant.width), dtype=torch.float32)
-        counters = q.new_empty(1 + call.deterministic * count * -(-variant.width // 128), dtype=torch.int32)
-        turns = counters.data_ptr() + counters.itemsize if call.deterministic else 0
-        runs = _RUNS.pack(facts.data_ptr(), sums.data_ptr(), turns, count, plan.slots)
+        # The sums come first, where they are aligned best. Then the facts, the count of jobs taken, and the turns.
+        words = _RUN_ROWS * variant.width, _FACT_WORDS[call.precision], call.deterministic * variant.slices
+        workspace = q.new_empty(count * sum(words) + 1, dtype=torch.float32)
+        sums = workspace.data_ptr()
+        facts, taken = sums + 4 * count * words[0], sums + 4 * count * (words[0] + words[1])
+        runs = _RUNS.pack(facts, sums, taken + 4 if call.deterministic else 0, count, plan.slots)
 
         operands = [call.heads_first(x) for x in (q, tensors.k, results.grad_out, tensors.v)]
         keys, values, codes = None, None, []
@@ -71,7 +72,8 @@ def backward(
         scores = arguments.scores(call, tensors)
         passes = _PASS.pack(
             *(n for x in (q, results.out, results.grad_out, gradients.q) for n in rows_in(call.layout, x)),
-            *map(pointer, (results.lse, results.remainder, results.grad_lse, gradients.sinks, counters)),
+            *map(pointer, (results.lse, results.remainder, results.grad_lse, gradients.sinks)),
+            taken,
             *(*arguments.quantized(keys), *arguments.quantized(values), *map(pointer, codes or (None, None))),
         )
         grad_k, grad_v = _for_each_head(call, gradients.k), _for_each_head(call, gradients.v)
@@ -79,7 +81,7 @@ def backward(
             *(*_tensor_maps(variant, operands), b"", b"", b"")[:7],
             *(*rows_in("HND", grad_k), *rows_in("HND", grad_v), *arguments.quantized(keys)),
         )
-        order = _SCHEDULE.pack(counters.data_ptr(), *plan.schedule)
+        order = _SCHEDULE.pack(taken, *plan.schedule)
         params = maps + runs + order + scores + arguments.dropout(call, tensors) + mask.packed
         plan.prepare.launch(-(-count // _PASS_WARPS), scores + runs + passes, stream)
         plan.main.launch(min(plan.schedule[0], device.multiprocessors), params, stream)

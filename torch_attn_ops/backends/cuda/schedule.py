@@ -44,7 +44,7 @@ def schedule(call: Call, device: Capabilities, variant: Forward) -> Schedule:
 
 def backward_schedule(call: Call, device: Capabilities, variant: Backward) -> Schedule:
     """Its ranks are tiles of keys. Those of one head start soon after each other, and so share its queries in L2."""
-    slices = -(-variant.width // 128)
+    slices = variant.slices
     if call.layout == "packed":
         return Schedule(call.heads * (call.k_len // KEY_BLOCK + call.batch + 2) * slices)
     heads, ranks = call.batch * call.heads, -(-call.k_len // KEY_BLOCK)

@@ -1,4 +1,4 @@
-"""The forward kernel's tile sizes, by precision and head size."""
+"""The tile sizes of the forward and backward kernels, by precision and head size."""
 
 from typing import NamedTuple
 

@@ -146,6 +146,10 @@ class Backward(GradientPasses):
     registers: int
     shared_bytes: int = SHARED_BYTES
 
+    @property
+    def slices(self) -> int:
+        return -(-self.width // 128)
+
 
 @dataclass(frozen=True)
 class Decode(Variant):
