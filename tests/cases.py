@@ -75,6 +75,18 @@ def score_options(device, heads):
     return {"softcap": 5.0, "alibi_slopes": slopes / 32, "sinks": sinks * 4, "dropout_p": 0.2}
 
 
+def every_option(device, form, sizes):
+    batch, heads, kv_heads, q_len, k_len = sizes
+    options = score_options(device, heads) | {"window_size": (k_len // 2, 70), "scale": 0.07}
+    used = 0.6 + 0.4 * uniform(device, 2, batch)
+    options |= {"seqused_q": (used[0] * q_len).int(), "seqused_k": (used[1] * k_len).int()}
+    if form == "dense":
+        inputs = random_qkv(device, q_len, k_len, DIM, batch=batch, heads=heads, kv_heads=kv_heads)
+        return inputs, options | {"attn_mask": uniform(device, heads, q_len, k_len) > 0.3}
+    inputs, lengths = random_packed(device, [q_len] * batch, [k_len] * batch, heads=heads, kv_heads=kv_heads)
+    return inputs, options | lengths
+
+
 def surrounded(tensor, filler):
     """(buffer, view): a copy with `filler` on every side of it, whose rows are aligned, so kernels use it in place."""
     *outer, dim = tensor.shape

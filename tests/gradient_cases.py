@@ -1,13 +1,17 @@
 """Problems and tolerances for the gradients that every back end must give."""
 
 import itertools
+from functools import partial
 
 import pytest
 import torch
 
+from torch_attn_ops.dispatch.choice import backend_named
+
 from . import gradient_oracle
-from .cases import DIM, ROUNDING, attend_with_lse, next_kept, random_qkv
+from .cases import DIM, ROUNDING, attend_with_lse, next_kept, random_qkv, relative_l1
 from .gradient_oracle import Problem
+from .layouts import ragged
 from .ops_helpers import randn
 
 both_backwards = pytest.mark.precisions("exact", "fp8")  # a quantized `sage` has the exact one
@@ -40,6 +44,22 @@ def dense(device, q_len, k_len, dim=DIM, *, value_dim=None, sizes=(1, 1, 1), dty
     return pose(inputs, seed=seed, **options)
 
 
+def packed(device, q_lens, k_lens, heads=1, form="packed", **options):
+    inputs, lengths, _ = ragged(device, form, q_lens, k_lens, heads)
+    return pose(inputs, **lengths, **options)
+
+
+def lengths_for(device):
+    """Several tiles each way on a GPU, and few for the interpreter. Neither is a multiple of 16."""
+    return (203, 333) if device.type == "cuda" else (37, 70)
+
+
+def watch_backward(monkeypatch, backend, serve):
+    """Calls `serve(backward, call, device, tensors, results, gradients)` in place of the back end's own function."""
+    module = backend_named(backend)
+    monkeypatch.setattr(module, "backward", partial(serve, module.backward))
+
+
 def with_options(problem, **options):
     return problem._replace(options=problem.options | options)
 
@@ -57,6 +77,12 @@ def kept_by(problem):
 
 def truth(problem):
     return gradient_oracle.gradients(problem, kept_by(problem))
+
+
+def errors(problem, backend, precision="exact"):
+    """Each gradient's relative L1 error, with no floor."""
+    got = solve(problem, backend, precision)
+    return {name: relative_l1(got[name], want) for name, want in truth(problem).items()}
 
 
 def check_gradients(problem, backend, precision="exact"):

@@ -20,16 +20,16 @@ def variant(precision, dtype, dim, value_dim=None, param=pytest.param):
 @pytest.mark.parametrize(
     ("precision", "dtype", "dim", "value_dim"),
     [
-        variant("exact", BF16, 128),
+        variant("exact", BF16, 128, param=uninterpreted),
         variant("exact", BF16, 64, param=uninterpreted),
-        variant("exact", FP16, 64),
+        variant("exact", FP16, 64, param=uninterpreted),
         variant("exact", FP32, 64),
         variant("exact", FP16, 72),
         variant("exact", BF16, 192, 128),
         variant("exact", BF16, 256, param=uninterpreted),
         variant("exact", BF16, 576, 512),
         variant("exact", FP16, 5),
-        variant("fp8", BF16, 128),
+        variant("fp8", BF16, 128, param=uninterpreted),
         variant("fp8", FP16, 64, param=uninterpreted),
         variant("fp8", BF16, 200, 72),
     ],
@@ -38,7 +38,7 @@ def variant(precision, dtype, dim, value_dim=None, param=pytest.param):
 def test_dtypes_and_head_sizes(backend, precision, device, dtype, dim, value_dim):
     """One test has all of a variant's calls, so that one process compiles it."""
     skip_unless_served(backend, dtype, dim, value_dim)
-    calls = [(75, 140, (1, 2, 1), "NHD") if dim < 500 else (35, 70, (1, 1, 1), "NHD")]
+    calls = [(70, 133, (1, 1, 1), "NHD") if dim < 200 else (20, 35, (1, 1, 1), "NHD")]
     if device.type == "cuda":
         pairs = zip(EDGES, EDGES[7:] + EDGES[:7], strict=True)
         calls += [(*pair, (2, 2, 2), "HND") for pair in pairs] + [(900, 1100, (2, 16, 8), "NHD")]
@@ -51,6 +51,7 @@ def test_dtypes_and_head_sizes(backend, precision, device, dtype, dim, value_dim
 
 
 @both_backwards
+@pytest.mark.thinned
 @pytest.mark.parametrize(
     "pairs",
     [
@@ -71,7 +72,7 @@ def test_every_length(backend, device):
 @pytest.mark.parametrize(
     "pairs",
     [
-        pytest.param([(150, 70), (66, 193)], id="unequal"),
+        pytest.param([(100, 33), (33, 130)], id="unequal"),
         on_gpu(list(itertools.product(EDGES[1::3], EDGES[::2])), id="edges"),
     ],
 )
@@ -79,7 +80,9 @@ def test_causal(backend, device, align, pairs):
     check_each(((pair, dense(device, *pair, is_causal=True, align=align)) for pair in pairs), backend)
 
 
-@pytest.mark.parametrize(("heads", "kv_heads"), [(28, 4), uninterpreted(71, 1), on_gpu(40, 8), on_gpu(64, 4)])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads"), [(4, 2), uninterpreted(28, 4), uninterpreted(71, 1), on_gpu(40, 8), on_gpu(64, 4)]
+)
 def test_head_counts(backend, device, heads, kv_heads):
     lengths = (200, 333) if device.type == "cuda" else (5, 20)
     check_gradients(dense(device, *lengths, sizes=(1, heads, kv_heads)), backend)

@@ -24,6 +24,7 @@ from .cases import (
     reference,
     relative_l1,
 )
+from .layouts import VIEWS, fused, misaligned, padded_rows
 from .ops_helpers import randn, with_gradients
 
 pytestmark = every_precision
@@ -59,9 +60,9 @@ def test_offsets_past_32_bits(backend, device):
 
 
 @pytest.mark.gpu
-def test_incoming_gradient_with_offsets_past_32_bits(device):
+def test_incoming_gradient_with_offsets_past_32_bits(backend, device):
     inputs = randn(*[(1, 1, 260, 64)] * 3, device=device, dtype=torch.bfloat16, grad=True)
-    out, compact = flash(*inputs), inputs[0].detach()
+    out, compact = flash(*inputs, deterministic=True, backend=backend), inputs[0].detach()
     spread = compact.new_empty_strided(compact.shape, (0, 0, 2**24, 1)).copy_(compact)
     grads = [torch.autograd.grad(out, inputs, grad, retain_graph=True) for grad in (spread, compact)]
     torch.testing.assert_close(*grads, rtol=0, atol=0)
@@ -119,30 +120,6 @@ def test_every_key_length(backend, precision, device, dim):
         _, lse = check(q * 0.01, keys, values, backend, precision)
         want = reference(q * 0.01, keys, values)[1]
         assert (lse - want).abs().max() < (0.03 if precision in FP8_VALUES else 0.002), k_len
-
-
-def fused(q, k, v):
-    return torch.stack([x.transpose(1, 2) for x in (q, k, v)], 2).transpose(1, 3).unbind(2)
-
-
-def misaligned(*tensors):
-    return [x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x) for x in tensors]
-
-
-def padded_rows(*tensors):
-    return [x.new_empty(*x.shape[:3], x.shape[3] + 8)[..., :-8].copy_(x) for x in tensors]
-
-
-def columns_first(*tensors):
-    return [x.mT.contiguous().mT for x in tensors]
-
-
-def expanded(axis):
-    return lambda *tensors: [x.narrow(axis, 0, 1).expand(x.shape) for x in tensors]
-
-
-VIEWS = {view.__name__: view for view in (fused, misaligned, padded_rows, columns_first)}
-VIEWS |= {f"expanded_{name}": expanded(axis) for axis, name in enumerate(["batch", "heads", "tokens"])}
 
 
 @each_dim

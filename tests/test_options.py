@@ -3,8 +3,6 @@
 import pytest
 import torch
 
-from torch_attn_ops import flash_with_lse
-
 from .cases import (
     DIM,
     L1_LIMITS,
@@ -12,18 +10,15 @@ from .cases import (
     check,
     check_keys_seen,
     each_align,
+    every_option,
     every_precision,
-    next_kept,
     on_gpu,
-    random_packed,
     random_qkv,
     reference,
     relative_l1,
-    score_options,
     two_precisions,
     uniform,
 )
-from .ops_helpers import with_gradients
 
 pytestmark = [every_precision, pytest.mark.thinned]
 
@@ -172,42 +167,11 @@ def test_an_offset_in_k_is_added_back(backend, precision, device, option):
     assert (lse - reference(q, k + 3, v, **options)[1]).abs().max() < (0.06 if precision == "fp8" else 0.03)
 
 
-def every_option(device, form, sizes):
-    batch, heads, kv_heads, q_len, k_len = sizes
-    options = score_options(device, heads) | {"window_size": (k_len // 2, 70), "scale": 0.07}
-    used = 0.6 + 0.4 * uniform(device, 2, batch)
-    options |= {"seqused_q": (used[0] * q_len).int(), "seqused_k": (used[1] * k_len).int()}
-    if form == "dense":
-        return sized_qkv(device, sizes), options | {"attn_mask": uniform(device, heads, q_len, k_len) > 0.3}
-    inputs, lengths = random_packed(device, [q_len] * batch, [k_len] * batch, heads=heads, kv_heads=kv_heads)
-    return inputs, options | lengths
-
-
 @each_size
 @pytest.mark.parametrize("form", ["dense", "packed"])
 def test_every_option_at_once(backend, precision, device, form, sizes):
     inputs, options = every_option(device, form, sizes)
     check(*inputs, backend, precision, **options)
-
-
-@pytest.mark.parametrize("form", ["dense", "packed"])
-def test_the_backward_agrees_with_each_back_ends_forward(backend, device, form):
-    inputs, options = every_option(device, form, (2, 2, 1, 70, 150))
-    for leaf in *inputs, options["sinks"]:
-        leaf.requires_grad_()
-    torch.manual_seed(0)
-    want = with_gradients(reference, inputs, kept=next_kept(*inputs[:2], **options), **options)
-    got = with_gradients(flash_with_lse, inputs, backend=backend, **options)
-    assert max(map(relative_l1, got[2:], want[2:])) < 2**-7
-
-
-def test_nan_coming_back_to_an_empty_row_is_ignored(backend, device):
-    inputs = [x.requires_grad_() for x in random_qkv(device, 13, 9, heads=2)]
-    out, lse = flash_with_lse(*inputs, is_causal=True, backend=backend)
-    incoming = [torch.ones_like(x).index_fill(2, torch.arange(4, device=device), torch.nan) for x in (out, lse)]
-    grads = torch.autograd.grad((out, lse), inputs, incoming)
-    assert all(grad.isfinite().all() for grad in grads)
-    assert not grads[0][:, :, :4].any()
 
 
 @pytest.mark.precisions("exact", "int8")

@@ -1,7 +1,5 @@
 """Packed sequences and `seqused`, on every back end."""
 
-import random
-
 import pytest
 import torch
 
@@ -27,11 +25,11 @@ from .cases import (
     two_precisions,
     uniform,
 )
-from .ops_helpers import assert_matches_oracle, bounds, randn
+from .layouts import MANY, ragged, replaced
+from .ops_helpers import bounds, randn
 
 pytestmark = [every_precision, pytest.mark.thinned]
 
-MANY = random.Random(0).choices([0, 1, 17, 63, 64, 65, 128, 191, 192, 193, 300, 385, 640, 1001], k=140)
 each_batch = pytest.mark.parametrize(
     ("q_lens", "k_lens", "heads"),
     [
@@ -50,28 +48,6 @@ each_reach = pytest.mark.parametrize(
     ],
 )
 each_form = pytest.mark.parametrize("form", ["packed", "dense_seqused", "packed_seqused"])
-
-
-def ragged(device, form, q_lens, k_lens, heads=1):
-    """Inputs with tokens before heads, their options, and the sequence of each q and k token: -1 if it has none."""
-    sizes, options, owners, slots = {"heads": heads, "kv_heads": -(-heads // 4)}, {}, [], []
-    for side, lengths in ("q", q_lens), ("k", k_lens):
-        slots.append([max(lengths) + 5 if form == "dense_seqused" else n + 5 * (form != "packed") for n in lengths])
-        owner = [b if at < n else -1 for b, n in enumerate(lengths) for at in range(slots[-1][b])]
-        owners.append(torch.tensor(owner + [-1] * 70 * (form != "dense_seqused"), device=device))
-        if form != "packed":
-            options[f"seqused_{side}"] = torch.tensor(lengths, device=device)
-    if form == "dense_seqused":
-        inputs = random_qkv(device, slots[0][0], slots[1][0], DIM, batch=len(q_lens), **sizes)
-        owners = [owner.view(len(q_lens), -1) for owner in owners]
-        return [x.transpose(1, 2) for x in inputs], options | {"tensor_layout": "NHD"}, owners
-    inputs, lengths = random_packed(device, *slots, trailing=70, **sizes)
-    return inputs, options | lengths, owners
-
-
-def replaced(inputs, owners, chosen, change):
-    """The inputs, with `change` applied to the tokens whose owner is chosen."""
-    return [change(x).where(chosen(owners[at > 0])[..., None, None], x) for at, x in enumerate(inputs)]
 
 
 @each_batch
@@ -122,11 +98,9 @@ def test_nan_outside_the_sequences_changes_nothing(backend, precision, device, f
     results = []
     for filler in 0, torch.nan:
         filled = replaced(clean, owners, lambda owner: owner < 0, lambda x, filler=filler: torch.full_like(x, filler))
-        inputs = [x.requires_grad_() for x in filled]
-        out, lse = attend_with_lse(*inputs, is_causal=True, backend=backend, precision=precision, **options)
-        results.append([lse, out, *torch.autograd.grad(out, inputs, inputs[0])])
+        results.append(attend_with_lse(*filled, is_causal=True, backend=backend, precision=precision, **options))
     assert_same_bits(*results)
-    assert not any(x[owners[at > 1] < 0].any() for at, x in enumerate(results[1][1:]))
+    assert not results[1][0][owners[0] < 0].any()
 
 
 @pytest.mark.parametrize("form", ["packed", on_gpu("dense_seqused"), on_gpu("packed_seqused")])
@@ -168,12 +142,6 @@ def test_no_sequence_reaches_another_in_a_capture_on_the_torch_back_end(device, 
 def test_empty_sequences(backend, precision, device, q_lens, k_lens):
     inputs, lengths = random_packed(device, q_lens, k_lens, trailing=3, heads=2)
     check(*inputs, backend, precision, **lengths)
-
-
-def test_gradients_of_empty_sequences(device):
-    inputs = randn((2, 2, 8), (12, 2, 8), (12, 2, 8), device=device, grad=True)
-    lengths = {"cu_seqlens_q": bounds([0, 1, 0, 1], device), "cu_seqlens_k": bounds([4, 3, 0, 5], device)}
-    assert_matches_oracle(inputs, 1e-5, backend="torch", **lengths)
 
 
 @pytest.mark.gpu

@@ -1,0 +1,142 @@
+"""Values that break backward kernels: degenerate, offset, far from zero, and too large for fp16."""
+
+import pytest
+import torch
+
+from .cases import ROUNDING, uninterpreted
+from .gradient_cases import (
+    both_backwards,
+    check_each,
+    check_gradients,
+    dense,
+    errors,
+    lengths_for,
+    locate,
+    solve,
+    truth,
+)
+
+pytestmark = [both_backwards, pytest.mark.thinned]
+
+
+def test_equal_keys_and_equal_values(backend, precision, device):
+    problem = dense(device, *lengths_for(device))
+    _, k, v = problem.inputs
+    k[:], v[:] = k[:, :, :1].clone(), 0.001
+    check_gradients(problem._replace(grad_lse=problem.grad_lse * 0), backend, precision)
+
+
+@pytest.mark.parametrize("size", [0.0, uninterpreted(1e-7)])
+def test_a_vanishing_input(backend, precision, device, size):
+    def problems():
+        for at, name in enumerate("qkv"):
+            problem = dense(device, *lengths_for(device))
+            problem.inputs[at].mul_(size)
+            yield name, problem._replace(grad_lse=problem.grad_lse * 0)
+
+    check_each(problems(), backend, precision)
+
+
+def test_channels_of_v_that_are_zero_constant_or_huge(backend, precision, device):
+    """Dropout keeps a constant channel from cancelling. The huge ones get small gradients, so all channels count."""
+    problem = dense(device, *lengths_for(device), dropout_p=0.3)
+    v = problem.inputs[2]
+    v[..., 3], v[..., 4] = 0, 8
+    plain = errors(problem, backend, precision)
+    v[..., 64:] *= 2**17
+    problem.grad_out[..., 64:] /= 2**17
+    found = errors(problem, backend, precision)
+    assert max(plain.values()) < (0.12 if precision == "fp8" else ROUNDING[v.dtype]), plain
+    assert all(found[name] < 1.2 * plain[name] for name in plain), f"{found}, {plain=}"
+
+
+def test_a_row_with_one_key_has_next_to_no_dq(backend, precision, device):
+    """dO @ V.T and delta must cancel. In fp8 they do only if both take the same rounded dO and V."""
+    problem = dense(device, 70, 1)
+    got = check_gradients(problem._replace(grad_lse=problem.grad_lse * 0), backend, precision)
+    assert got["q"].abs().mean() < ROUNDING[torch.bfloat16]
+
+
+def test_an_offset_in_k(backend, precision, device):
+    """Only fp8 takes K's mean out for dQ. The exact dQ multiplies dS's rounding by the offset, as naive PyTorch does."""
+    problem = dense(device, *lengths_for(device), 64, dtype=torch.float16, is_causal=True)
+    problem.grad_lse.zero_()
+    problem.inputs[1].add_(50)
+    check_gradients(problem, backend, precision)
+    shifted = errors(problem, backend, precision)
+    problem.inputs[1].sub_(50)
+    plain = errors(problem, backend, precision)
+    assert all(shifted[name] < 1.2 * plain[name] for name in ("qkv" if precision == "fp8" else "kv")), (shifted, plain)
+
+
+@pytest.mark.parametrize("k_len", [uninterpreted(1024), pytest.param(131_072, marks=pytest.mark.gpu)])
+def test_an_offset_in_v(backend, precision, device, k_len):
+    """e4m3 rounds a value of 4 by a tenth of V's spread. Delta's share must cancel, or dK would be far worse."""
+    problem = dense(device, 64, k_len, sizes=(1, 1, 1))
+    problem.inputs[2].add_(4)
+    check_gradients(problem, backend, precision)
+    found = errors(problem, backend, precision)
+    assert max(found.values()) < (0.15 if precision == "fp8" else 2 * ROUNDING[torch.bfloat16]), found
+
+
+@pytest.mark.parametrize("score", [-120.0, -250_000.0, uninterpreted(250_000.0)])
+def test_every_score_far_from_zero(backend, precision, device, score):
+    problem = dense(device, 192 if device.type == "cuda" else 20, 192, scale=0.125)
+    q, k, _ = (x.mul_(1.6).round_().div_(2) for x in problem.inputs)  # fp32 then holds the products exactly
+    q[..., 0], k[..., 0] = 8, score
+    check_gradients(problem, backend, precision)
+
+
+@pytest.mark.precisions("exact")
+def test_rows_with_one_huge_score(backend, precision, device):
+    """Any gap between the forward's score and the backward's would be multiplied by the score."""
+    problem = dense(device, 20, lengths_for(device)[1], scale=1e7 / 3)
+    got, want = solve(problem, backend, precision), truth(problem)
+    torch.testing.assert_close(got["v"].double(), want["v"], atol=0.03, rtol=ROUNDING[torch.bfloat16])
+    assert all(x.isfinite().all() for x in got.values())
+
+
+@pytest.mark.parametrize("kind", ["rows", "keys"])
+def test_a_mask_of_the_lowest_finite_value(backend, precision, device, kind):
+    """A row that has nothing else weighs all its keys alike, and its lse has no room for their number."""
+    q_len, k_len = lengths_for(device)
+    mask = torch.zeros(2, 1, q_len if kind == "rows" else 1, k_len, dtype=torch.bfloat16, device=device)
+    mask[..., k_len // 3 :] = mask[1, :, :150:2] = torch.finfo(mask.dtype).min
+    check_gradients(dense(device, q_len, k_len, sizes=(2, 1, 1), attn_mask=mask), backend, precision)
+
+
+@pytest.mark.precisions("exact")
+def test_sinks_far_from_the_scores(backend, precision, device):
+    sinks = torch.tensor([-torch.inf, -200.0, 30.0, 1e30], device=device)
+    check_gradients(dense(device, 20, 40, sizes=(1, 4, 4), sinks=sinks), backend, precision)
+
+
+@pytest.mark.parametrize("name", ["q", uninterpreted("k"), "v"])
+def test_an_overflow_gives_inf(backend, precision, device, name):
+    """Loss scaling skips a step on inf, and would take a saturated gradient for a true one. dS stays in range."""
+    problem = dense(device, 60, 60, 64, dtype=torch.float16, is_causal=True)
+    q, k, v = problem.inputs
+    if name == "v":
+        problem.grad_out.sign_()[..., :32].abs_()
+        problem.grad_out.mul_(60_000)
+        v.mul_(2**-8)
+    else:
+        problem.grad_out.mul_(256)
+        (k if name == "q" else q).mul_(4096)
+        (q if name == "q" else k).div_(4096)
+    got, want = solve(problem, backend, precision)[name], truth(problem)[name]
+    beyond = want.abs() > 2.5 * torch.finfo(torch.float16).max
+    assert beyond.any()
+    wrong = beyond & (got != want.sign() * torch.inf)
+    assert not wrong.any(), f"{got[wrong][:5].tolist()} {locate(wrong)}"
+
+
+@pytest.mark.uninterpreted
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_an_incoming_gradient_that_is_not_finite_stays_so(backend, precision, device, poison):
+    problem = dense(device, *lengths_for(device), sizes=(1, 2, 2))
+    problem.grad_out[0, 0, 7, 5] = poison
+    got = solve(problem, backend, precision)
+    for name, spoilt in ("q", got["q"][0, 0, 7]), ("k", got["k"][0, 0]), ("v", got["v"][0, 0, :, 5]):
+        assert not spoilt.isfinite().any(), name
+        assert got[name][0, 1].isfinite().all(), name
