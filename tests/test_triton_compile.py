@@ -46,6 +46,14 @@ CACHE_VARIANTS = [
 ]
 
 
+# Hopper's fastest tiles, then every role, precision and option on the cards with least shared memory.
+BACKWARD_VARIANTS = [
+    (90, "exact", 128, "bfloat16", ""),
+    (86, "exact", 128, "float16", "bias mask_gradient softcap"),
+    (89, "fp8", 64, "bfloat16", "packed seqused window alibi sinks dropout"),
+]
+
+
 def compiled(variants, *kind):
     command = [sys.executable, "-m", "tests.triton_compiler", json.dumps(variants), *kind]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
@@ -58,6 +66,19 @@ def test_cache_kernels_fit_the_card_and_copy_ahead():
         assert report["shared"] <= SHARED_MEMORY[variant[0]] * 1024, variant
         assert report["variants"] == report["launches"], f"other lengths recompile {variant}"
         assert report["wide_copies"] > 0, f"keys are not copied ahead, 16 bytes at a time, in {variant}"
+        assert not report["serialized"], variant
+
+
+def test_gradient_kernels_fit_the_card_and_copy_ahead():
+    for variant, report in compiled(BACKWARD_VARIANTS, "backward"):
+        arch, precision = variant[:2]
+        assert report["shared"] <= SHARED_MEMORY[arch] * 1024, variant
+        assert report["recompiled"] == 0, f"other lengths recompile {variant}"
+        assert report["atomics"] == 0, f"the bits of {variant} depend on the order of its programs"
+        wanted = ["wgmma", "cp.async.bulk.tensor"] if arch == 90 else ["mma", "cp.async.cg"]
+        wanted += [".e4m3.e4m3"] * (precision == "fp8")
+        for used in report["instructions"]:
+            assert [text for text in wanted if text not in " ".join(used)] == [], variant
         assert not report["serialized"], variant
 
 

@@ -2,6 +2,7 @@
 
 python -m tests.triton_compiler '[[90, "int8", 128, "bfloat16", "window key_mask"]]'
 python -m tests.triton_compiler '[[90, 128, "bfloat16", "paged append", 1]]' cache
+python -m tests.triton_compiler '[[90, "exact", 128, "bfloat16", "bias mask_gradient"]]' backward
 """
 
 import contextlib
@@ -179,6 +180,10 @@ def is_serialized(kernel):
     return 0 < sass.count("GMMA") <= sass.count("WARPGROUP.DEPBAR")
 
 
+def instructions(kernel):
+    return sorted(set(re.findall(r"\b(?:wgmma|mma|tcgen05|cp)\.[\w.]+", kernel.asm["ptx"])))
+
+
 def report(*variant):
     kernels = compile_call(*variant)
     lengths = [(1, 1), (16, 8192)] if len(variant) == 4 else []
@@ -186,7 +191,7 @@ def report(*variant):
     return {
         "shared": max(kernel.metadata.shared for kernel in kernels),
         "serialized": is_serialized(kernels[-1]),
-        "instructions": sorted(set(re.findall(r"\b(?:wgmma|mma|tcgen05|cp)\.[\w.]+", kernels[-1].asm["ptx"]))),
+        "instructions": instructions(kernels[-1]),
         "variants": len({kernel.hash for launches in (kernels, *others) for kernel in launches}),
         "launches": len(kernels),
     }
@@ -204,6 +209,18 @@ def cache_report(arch, dims, dtype, features, q_len):
     }
 
 
+def backward_report(arch, precision, dims, dtype, features):
+    kernels, others = (compile_backward(arch, precision, dims, dtype, features, *n) for n in ((304, 304), (16, 4096)))
+    loops = [kernel for kernel in kernels if kernel.name == "attention_backward"][1:3]  # for keys and for queries
+    return {
+        "shared": max(kernel.metadata.shared for kernel in kernels),
+        "serialized": any(map(is_serialized, loops)),
+        "instructions": [instructions(kernel) for kernel in loops],
+        "atomics": sum(len(re.findall(r"\b(?:atom|red)\.", kernel.asm["ptx"])) for kernel in kernels),
+        "recompiled": len({kernel.hash for kernel in others} - {kernel.hash for kernel in kernels}),
+    }
+
+
 if __name__ == "__main__":
-    reporter = cache_report if sys.argv[2:] == ["cache"] else report
+    reporter = {"cache": cache_report, "backward": backward_report}[sys.argv[2]] if sys.argv[2:] else report
     print(json.dumps([reporter(*variant) for variant in json.loads(sys.argv[1])]))

@@ -48,8 +48,7 @@ def _slice(cut: Channels, most: int) -> Channels:
 def _plan(
     call: BackwardCall, device: Capabilities, traits: Traits, owns: int, mask_shape: tuple[int, ...] = ()
 ) -> _Plan:
-    crowded = bool(call.softcap or call.dropout_p or traits.alibi or "attn_mask" in call.options)
-    pair = backward_tiles(call, device, crowded)
+    pair = backward_tiles(call, device)
     tiles = ROW_TILES if owns == ROWS.value else pair.for_keys if owns == KEYS.value else pair.for_queries
     if owns == MASK.value:
         tiles = tiles._replace(stages=1)
