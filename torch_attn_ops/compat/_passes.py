@@ -3,6 +3,10 @@
 import torch
 from torch import Tensor
 
+from ..dispatch import choose
+from ..meta.arguments import Arguments, describe
+from ..meta.backward import backward_of
+from ..meta.outputs import accumulator
 from ..ops import inner
 from ._flash import Options, common, empty_rows_positive
 
@@ -38,17 +42,49 @@ def _wrapped_flash_attn_backward(
         raise ValueError("rng_state is None; with dropout it must be the one that the forward pass returned")
     options = common(softmax_scale, causal, (window_size_left, window_size_right), softcap)
     options |= _exact(dropout_p, rng_state, alibi_slopes) | {"deterministic": deterministic}
-    # The op differentiates attention over k alone, so go back through the merge that made `out` of that and the rest.
-    own_out, own_lse = inner.forward(q, k, v, True, **options)
-    share = torch.where(own_lse == -torch.inf, 0, (own_lse - softmax_lse).exp())
-    own_delta, delta = ((dout.to(share.dtype) * x).sum(-1).mT for x in (own_out, out))
-    grad_out, grad_lse = (dout * share.mT[..., None]).to(q.dtype), share * (own_delta - delta)
+    _check_results(q, v, dout=dout, out=out, softmax_lse=softmax_lse)
+    delta = _row_products(dout, out)
+    results: tuple[Tensor | None, ...]
+    if _takes_any_lse(q, k, v, options):
+        lse = softmax_lse.float().masked_fill(softmax_lse == torch.inf, -torch.inf)
+        results = out.to(q.dtype), lse, torch.zeros_like(lse), dout.to(q.dtype), None
+    else:
+        # Differentiate attention over k alone, after going back through the merge that made `out` of that and the rest.
+        own_out, own_lse, remainder, _ = inner.forward_with_remainder(q, k, v, **options)
+        share = torch.where(own_lse == -torch.inf, 0, (own_lse - softmax_lse).exp())
+        grad_out, grad_lse = (dout * share.mT[..., None]).to(q.dtype), share * (_row_products(dout, own_out) - delta)
+        results = own_out, own_lse, remainder, grad_out, grad_lse
     wanted = [dq is not None, dk is not None, dv is not None, False, False]
-    gradients = inner.backward(q, k, v, own_out, own_lse, grad_out, grad_lse, wanted, **options)
+    gradients = inner.backward_with_remainder(q, k, v, *results, wanted, **options)
     for target, gradient in zip((dq, dk, dv), gradients, strict=False):
         if target is not None:
             target.copy_(gradient)
     return delta
+
+
+def _check_results(q: Tensor, v: Tensor, **results: Tensor) -> None:
+    """The kernels trust these to be as a forward made them."""
+    batch, tokens, heads, _ = q.shape
+    for name, x in results.items():
+        shape = (batch, heads, tokens) if name == "softmax_lse" else (batch, tokens, heads, v.shape[-1])
+        if x.shape != shape or x.device != q.device:
+            raise ValueError(f"{name} has shape {tuple(x.shape)} on {x.device}; it must have {shape} on {q.device}")
+
+
+def _row_products(dout: Tensor, out: Tensor) -> Tensor:
+    return (dout.to(accumulator(dout.dtype)) * out).sum(-1).mT
+
+
+def _takes_any_lse(q: Tensor, k: Tensor, v: Tensor, options: Options) -> bool:
+    """Whether the backward is sure to rebuild probabilities from the lse that it is given, as the kernels do.
+
+    The torch back end normalizes each row over k. A traced call does not know its back end yet.
+    """
+    if torch.compiler.is_compiling():
+        return False
+    # Not the shared description: the dispatcher has not converted these values, and no call may inherit 1 for 1.0.
+    call, _ = describe(q, k, v, Arguments(**options), traced=True)
+    return choose(call).backend == choose(backward_of(call, mask_gradient=False)).backend != "torch"
 
 
 def _exact(dropout_p: float, seed: Tensor | None, alibi_slopes: Tensor | None) -> Options:
