@@ -39,9 +39,9 @@ def test_every_case_is_right_and_its_speed_follows_from_the_times():
 
 @pytest.mark.usefixtures("small_cases")
 def test_a_back_end_that_ignores_an_option_shows_an_error(monkeypatch):
-    def careless(call, device, tensors, out, lse):
+    def careless(call, device, tensors, *results):
         call = dataclasses.replace(call, window=(-1, -1), dropout_p=0.0)
-        forward(call, device, tensors._replace(attn_mask=None, alibi_slopes=None, sinks=None, seed=None), out, lse)
+        forward(call, device, tensors._replace(attn_mask=None, alibi_slopes=None, sinks=None, seed=None), *results)
 
     forward = torch_backend.forward
     monkeypatch.setattr(torch_backend, "forward", careless)

@@ -40,10 +40,10 @@ def test_doctor_gives_the_true_reasons_on_a_broken_set_up(tmp_path):
 def test_doctor_fails_on_a_wrong_result_a_crash_and_a_bad_setting(monkeypatch):
     forward = torch_backend.forward
 
-    def faulty(call, device, tensors, out, lse):
+    def faulty(call, device, tensors, out, *rest):
         if call.precision == "int8":
             raise RuntimeError("an illegal instruction")
-        forward(call, device, tensors, out, lse)
+        forward(call, device, tensors, out, *rest)
         out.mul_(1.01 if call.precision == "exact" else torch.nan)
 
     monkeypatch.setattr(torch_backend, "forward", faulty)
