@@ -20,11 +20,13 @@ sink's probability times delta: rounding then gains nothing from an offset in K.
 
 import functools
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from .call import Call
+from .checks import FLOATS, check_device, check_dtype, check_shape
+from .outputs import lse_shape, out_shape
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -36,8 +38,8 @@ class BackwardCall(Call):
 
 @functools.lru_cache(maxsize=1024)
 def backward_of(call: Call, mask_gradient: bool) -> BackwardCall:
-    precision = "fp8" if call.precision == "fp8" else "exact"
-    return BackwardCall(**vars(call) | {"precision": precision}, mask_gradient=mask_gradient)
+    fields: dict[str, Any] = vars(call) | {"precision": "fp8" if call.precision == "fp8" else "exact"}
+    return BackwardCall(**fields, mask_gradient=mask_gradient)
 
 
 class Results(NamedTuple):
@@ -50,3 +52,15 @@ class Results(NamedTuple):
     remainder: Tensor
     grad_out: Tensor
     grad_lse: Tensor | None
+
+
+def check_results(call: Call, results: Results, complete: bool) -> None:
+    """Autograd gets these right, but another caller may not, and a kernel would read past their ends."""
+    rows, sums = ("that of the output", out_shape(call)), ("that of lse", lse_shape(call))
+    for name, x, (meaning, shape) in zip(Results._fields, results, (rows, sums, sums, rows, sums), strict=True):
+        if x is not None and (complete or name.startswith("grad")):
+            spec = x.shape, x.dtype, x.device
+            check_dtype(name, spec, FLOATS)
+            check_device(name, spec, call.device)
+            if x.shape != shape:
+                check_shape(name, spec, {meaning: shape})

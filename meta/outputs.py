@@ -31,6 +31,10 @@ def out_shape(call: Call) -> tuple[int, ...]:
     return rows if call.layout == "packed" else (call.batch, *rows)
 
 
+def lse_shape(call: Call) -> tuple[int, ...]:
+    return (call.heads, call.q_len) if call.layout == "packed" else (call.batch, call.heads, call.q_len)
+
+
 def empty_outputs(call: Call, q: Tensor, with_lse: bool) -> tuple[Tensor, Tensor | None]:
     return q.new_empty(*out_shape(call), dtype=call.out_dtype), empty_lse(call, q) if with_lse else None
 
@@ -51,8 +55,7 @@ def copy_of_seed(tensors: Tensors) -> Tensor:
 
 
 def empty_lse(call: Call, q: Tensor) -> Tensor:
-    shape = (call.heads, call.q_len) if call.layout == "packed" else (call.batch, call.heads, call.q_len)
-    return q.new_empty(shape, dtype=accumulator(call.dtype))
+    return q.new_empty(lse_shape(call), dtype=accumulator(call.dtype))
 
 
 def empty_gradients(tensors: Tensors, wanted: Sequence[bool]) -> Gradients:

@@ -118,7 +118,7 @@ def empty_values(extent: Extent, dim: int) -> QuantizedValues:
 
 def values_by_key(data: Tensor) -> Tensor:
     """A copy of V's codes, laid out as K's are: (B, Hkv, blocks * KEY_BLOCK, W)."""
-    slots = data.view(torch.uint8).unflatten(-1, (KEY_BLOCK // 16, 4, 2, 2))  # KEY_ORDER swaps the middle two
+    slots: Tensor = data.view(torch.uint8).unflatten(-1, (KEY_BLOCK // 16, 4, 2, 2))  # KEY_ORDER swaps the middle two
     return slots.permute(0, 1, 2, 4, 6, 5, 7, 3).contiguous().flatten(2, 6).view(data.dtype)
 
 

@@ -1,4 +1,4 @@
-"""Gradients, the derivatives that must raise, and autocast."""
+"""Gradients, the derivatives that must raise, and autocast. Tolerances finer than a kernel's pin the torch back end."""
 
 import pytest
 import torch
@@ -17,6 +17,8 @@ def test_gradcheck(device, packed):
     shapes = [(4, 2, 3), (5, 1, 3), (5, 1, 2)] if packed else [(2, 2, 3, 3), (2, 1, 4, 3), (2, 1, 4, 2)]
     inputs = randn(*shapes, (2,), *[(2, 1, 4)] * (not packed), device=device, dtype=torch.float64, grad=True)
     options = {"is_causal": True, "softcap": 1.5, "dropout_p": 0.25, "alibi_slopes": torch.ones(2, device=device)}
+    options |= {"window_size": (2, 0), "scale": 0.7, "align": "top_left" if packed else "bottom_right"}
+    options |= {"seqused_q": torch.tensor([2, 1], device=device), "seqused_k": torch.tensor([1, 3], device=device)}
     if packed:
         options |= {"cu_seqlens_q": bounds([2, 1], device), "cu_seqlens_k": bounds([1, 3], device)}
 
@@ -34,14 +36,14 @@ def test_one_gradient_only(device, name):
     tensors[name].requires_grad_()
     ours, theirs = (
         torch.autograd.grad(out.square().sum(), tensors[name])
-        for out in (flash(**tensors), oracle.attention(**tensors)[0])
+        for out in (flash(**tensors, backend="torch"), oracle.attention(**tensors)[0])
     )
     torch.testing.assert_close(ours, theirs)
 
 
 def test_gradients_of_sage_are_those_of_exact_attention(device, precision):
     inputs = qkv(device, 140, 150, grad=True)
-    ours = with_gradients(sage_with_lse, inputs, is_causal=True, precision=precision)
+    ours = with_gradients(sage_with_lse, inputs, is_causal=True, precision=precision, backend="torch")
     exact = with_gradients(oracle.attention, inputs, is_causal=True)
     for grad, expected in zip(ours[2:], exact[2:], strict=True):
         assert relative_error(grad, expected) < 2**-9
@@ -52,7 +54,8 @@ def test_gradients_reach_the_projections(device, precision):
 
     def loss(attention):
         q, k, v = (x @ weight / 6).bfloat16().view(2, 20, 3, 2, 64).unbind(2)
-        return attention(q, k, v, tensor_layout="NHD", precision=precision)[0].sum()  # its gradient has stride 0
+        out = attention(q, k, v, tensor_layout="NHD", precision=precision, backend="torch")[0]
+        return out.sum()  # its gradient has stride 0
 
     ours, theirs = (torch.autograd.grad(loss(f), (x, weight)) for f in (sage_with_lse, oracle.attention))
     assert max(map(relative_error, ours, theirs)) < 2**-9
@@ -60,14 +63,19 @@ def test_gradients_reach_the_projections(device, precision):
 
 def test_gradient_through_lse_alone(device):
     q, k, v = qkv(device, dtype=torch.float32, grad=True)
-    ours, theirs = (torch.autograd.grad(f(q, k, v)[1].sum(), (q, k)) for f in (flash_with_lse, oracle.attention))
+    ours, theirs = (
+        torch.autograd.grad(f(q, k, v, backend="torch")[1].sum(), (q, k)) for f in (flash_with_lse, oracle.attention)
+    )
     torch.testing.assert_close(ours, theirs)
 
 
 def test_merging_by_lse_survives_an_empty_part(device):
     q, k, v = qkv(device, dtype=torch.float32, grad=True)
     k = torch.cat([k[:, :, :6] + 5, k[:, :, 6:] - 5], 2)
-    parts = [flash_with_lse(q, k[:, :, keys], v[:, :, keys]) for keys in (slice(6), slice(0), slice(6, None))]
+    parts = [
+        flash_with_lse(q, k[:, :, keys], v[:, :, keys], backend="torch")
+        for keys in (slice(6), slice(0), slice(6, None))
+    ]
     outs, lses = (torch.stack(each) for each in zip(*parts, strict=True))
     merged, whole = (outs * lses.softmax(0)[..., None]).sum(0), oracle.attention(q, k, v)[0]
     assert relative_error(merged, whole) < 1e-5
@@ -78,14 +86,14 @@ def test_merging_by_lse_survives_an_empty_part(device):
 def test_every_score_far_below_zero(device):
     q, k, v = qkv(device, 192, 192, dtype=torch.float32)
     inputs = [x.requires_grad_() for x in (q / 10 + 15**0.5, k / 10 - 15**0.5, v)]
-    assert assert_matches_oracle(inputs, 2e-4)[1].max() < -100
+    assert assert_matches_oracle(inputs, 2e-4, backend="torch")[1].max() < -100
 
 
 def test_mask_of_the_lowest_finite_value(device):
     inputs = qkv(device, dtype=torch.float32, grad=True)
     mask = torch.zeros(9, 13, device=device)
     mask[:, 5:] = mask[2] = torch.finfo(torch.float32).min
-    ours = with_gradients(flash_with_lse, inputs, attn_mask=mask.requires_grad_())
+    ours = with_gradients(flash_with_lse, inputs, attn_mask=mask.requires_grad_(), backend="torch")
     torch.testing.assert_close(ours, with_gradients(oracle.attention, inputs, attn_mask=mask, dtype=torch.float32))
 
 

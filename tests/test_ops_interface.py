@@ -29,14 +29,16 @@ ARGUMENTS = (
 )
 FUSED = "float? norm_eps=None, Tensor? norm_weight=None, Tensor? cos=None, Tensor? sin=None, bool interleaved=False"
 COUNTING = "Tensor? attn_mask=None, Tensor? seqused_k=None"
+INCOMING = "Tensor grad_out, Tensor? grad_lse, bool[] wanted"
 QKV, LISTS = "Tensor q, Tensor k, Tensor v", "Tensor[] q, Tensor[] k, Tensor[] v"
 PUBLIC = (*OPS, "quantize_q", "quantize_k", "quantize_v", "sage_staged", "sage_staged_out", "merge")
 INNER = ("_forward", "_forward_out", "_backward", "_quantize", "_staged", "_staged_out", "_no_backward")
+INNER += ("_forward_with_remainder", "_backward_with_remainder")
 
 
 def test_schemas_are_those_that_stored_programs_hold():
     text = "\n".join(str(getattr(torch.ops.attn, name).default._schema) for name in (*PUBLIC, *INNER))
-    for name in "OPTIONS", "UNPACKED", "ARGUMENTS", "DESCALES", "FUSED", "COUNTING", "QKV", "LISTS":
+    for name in "OPTIONS", "UNPACKED", "ARGUMENTS", "DESCALES", "FUSED", "COUNTING", "INCOMING", "QKV", "LISTS":
         text = text.replace(globals()[name], name)
     assert_expected_inline(
         "\n".join(line if len(line) < 110 else line.replace(" -> ", "\n    -> ") for line in text.splitlines()),
@@ -57,13 +59,16 @@ attn::sage_staged_out(LISTS, Tensor(a!) out, *, UNPACKED) -> (Tensor(a!), Tensor
 attn::merge(Tensor[] outs, Tensor[] lses, *, str tensor_layout="HND") -> (Tensor out, Tensor lse)
 attn::_forward(QKV, bool with_lse, ARGUMENTS) -> (Tensor out, Tensor lse)
 attn::_forward_out(QKV, Tensor(a!) out, ARGUMENTS) -> ()
-attn::_backward(QKV, Tensor out, Tensor lse, Tensor grad_out, Tensor? grad_lse, bool[] wanted, ARGUMENTS)
+attn::_backward(QKV, Tensor out, Tensor lse, INCOMING, ARGUMENTS)
     -> (Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor grad_attn_mask, Tensor grad_sinks)
 attn::_quantize(Tensor x, str role, str tensor_layout="HND", str backend="auto", FUSED, Tensor? mean=None, COUNTING)
     -> Tensor[]
 attn::_staged(LISTS, ARGUMENTS) -> (Tensor out, Tensor lse)
 attn::_staged_out(LISTS, Tensor(a!) out, ARGUMENTS) -> Tensor lse
-attn::_no_backward(Tensor grad, SymInt[] size, ScalarType dtype, str reason) -> Tensor""",
+attn::_no_backward(Tensor grad, SymInt[] size, ScalarType dtype, str reason) -> Tensor
+attn::_forward_with_remainder(QKV, ARGUMENTS) -> (Tensor out, Tensor lse, Tensor remainder, Tensor used_seed)
+attn::_backward_with_remainder(QKV, Tensor out, Tensor lse, Tensor remainder, INCOMING, ARGUMENTS)
+    -> (Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor grad_attn_mask, Tensor grad_sinks)""",
     )
 
 

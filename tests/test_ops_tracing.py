@@ -23,12 +23,12 @@ def _fresh_compiler():
 
 def sample(kind, device, grad):
     if kind == "dense":
-        return qkv(device, grad=grad), {"is_causal": True}
+        return qkv(device, grad=grad), {"is_causal": True, "deterministic": True}
     if kind == "transposed":
         *inputs, mask, sinks = randn((1, 4, 257, 72), (1, 2, 257, 72), (1, 2, 257, 40), (257,), (4,), device=device)
         inputs = [x.transpose(1, 2).requires_grad_(grad) for x in inputs]
         terms = {"attn_mask": mask.requires_grad_(grad), "sinks": sinks.requires_grad_(grad)}
-        return inputs, {"tensor_layout": "NHD", "window_size": (30, 4), "softcap": 5.0, **terms}
+        return inputs, {"tensor_layout": "NHD", "window_size": (30, 4), "softcap": 5.0, "deterministic": True, **terms}
     inputs = randn((9, 4, 8), (11, 2, 8), (11, 2, 6), device=device, grad=grad)
     return inputs, {"cu_seqlens_q": bounds([3, 5], device), "cu_seqlens_k": bounds([7, 4], device)}
 
@@ -75,6 +75,10 @@ def test_opcheck_inner_ops(device):
     out, lse = torch.ops.attn._forward(q, k, v, True, **options)
     wanted = [True, False, True, False, True]
     torch.library.opcheck(torch.ops.attn._backward.default, (q, k, v, out, lse, q, None, wanted), options)
+    torch.library.opcheck(torch.ops.attn._forward_with_remainder.default, tuple(qkv(device, grad=True)), options)
+    results = torch.ops.attn._forward_with_remainder(q, k, v, **options)[:3]
+    options["deterministic"] = True
+    torch.library.opcheck(torch.ops.attn._backward_with_remainder.default, (q, k, v, *results, q, lse, wanted), options)
 
 
 @pytest.mark.parametrize("kind", ["dense", "transposed", "packed"])
@@ -94,7 +98,7 @@ def test_fake_strides_equal_real_ones(device, kind):
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_one_graph_with_gradients(device, dynamic):
     def attention(q, k, v):
-        return sage_with_lse(q, k, v, is_causal=True, precision="int8")
+        return sage_with_lse(q, k, v, is_causal=True, precision="int8", deterministic=True)
 
     counter = CompileCounterWithBackend("inductor")
     compiled = torch.compile(attention, backend=counter, fullgraph=True, dynamic=dynamic)
@@ -160,7 +164,7 @@ def test_compile_caches_hash_the_version_in_every_thread():
 @pytest.mark.parametrize("grad", [False, True])
 def test_reduce_overhead(device, grad):
     def attention(q, k, v):
-        return sage_with_lse(q * 2, k, v, is_causal=True, precision="int8")
+        return sage_with_lse(q * 2, k, v, is_causal=True, precision="int8", deterministic=True)
 
     def results(function, inputs):
         return with_gradients(function, inputs) if grad else function(*inputs)

@@ -1,5 +1,7 @@
 """What is particular to the plain PyTorch back end: its dropout mask, rounding, memory and independence."""
 
+import math
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -9,6 +11,7 @@ from torch_attn_ops import flash, fp8, sage, sage_with_lse
 from torch_attn_ops.backends import torch as plain
 from torch_attn_ops.backends.torch import dropout, parts, quantize
 from torch_attn_ops.meta.arguments import describe, positional
+from torch_attn_ops.meta.backward import Results, backward_of
 from torch_attn_ops.meta.device import Capabilities
 from torch_attn_ops.meta.outputs import empty_gradients, empty_outputs
 from torch_attn_ops.meta.quantized import KEY_ORDER, empty_keys, empty_values, rotation
@@ -101,7 +104,7 @@ def forward_and_backward(q, k, v, **options):
     device, (out, lse) = Capabilities(call.device, ""), empty_outputs(call, q, True)
     gradients = empty_gradients(tensors, [True, True, True, False, "sinks" in options])
     plain.forward(call, device, tensors, out, lse)
-    plain.backward(call, device, tensors, out, lse, q, None, gradients)
+    plain.backward(backward_of(call, False), device, tensors, Results(out, lse, lse, q, None), gradients)
     return out, lse, *gradients[:3]
 
 
@@ -135,11 +138,12 @@ def every_option(device, packed):
     return inputs, options | {"attn_mask": torch.ones(20, device=device)}
 
 
+@pytest.mark.precisions("int8_fp8", "fp8")
 @pytest.mark.parametrize("packed", [False, True])
-def test_nothing_is_read_back(packed, monkeypatch):
+def test_nothing_is_read_back(packed, precision, monkeypatch):
     monkeypatch.setattr(parts, "is_capturing", lambda device: packed)
     inputs, options = every_option("meta", packed)  # reading a meta tensor raises
-    assert forward_and_backward(*inputs, **options)[0].shape == inputs[0].shape
+    assert forward_and_backward(*inputs, **options | {"precision": precision})[0].shape == inputs[0].shape
 
 
 @pytest.mark.gpu
@@ -167,3 +171,31 @@ def test_unchecked_lengths_stay_inside_their_tensors(device):
         )
 
     torch.testing.assert_close(results([-5, 6, 2, 2**40], [99, -1, 3]), results([0, 6, 6, 10], [6, 0, 3]))
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_remainder_holds_what_lse_cannot(device, packed):
+    q, k, v = (x.zero_() for x in qkv(device, dtype=torch.float32))
+    expected = torch.zeros(2, 4, 9, device=device)
+    if packed:
+        q, k, v = (x[0].transpose(0, 1) for x in (q + 2**15, k + 2**15, v))
+        options = {"cu_seqlens_q": bounds([3, 4], device), "cu_seqlens_k": bounds([13, 0], device)}
+        expected = expected[0].index_fill(1, torch.arange(3, device=device), math.log(13))
+    else:
+        options = {"attn_mask": torch.zeros(9, 13, device=device)}
+        options["attn_mask"][2], options["attn_mask"][3] = torch.finfo(torch.float32).min, -torch.inf
+        expected[:, :, 2] = math.log(13)
+    torch.testing.assert_close(torch.ops.attn._forward_with_remainder(q, k, v, backend="torch", **options)[2], expected)
+
+
+@pytest.mark.parametrize("change", ["none", "k + 50", "constant channels"])
+def test_fp8_gradients_really_round(device, change):
+    q, k, v = qkv(device, 64, 300, dtype=torch.float32)
+    options = {}
+    if change == "constant channels":  # whose centers a sink keeps from cancelling
+        v[..., :16], options["sinks"] = 3, torch.full((4,), 6.0, device=device)
+    inputs = [x.requires_grad_() for x in (q, k + 50 * (change == "k + 50"), v)]
+    outs = fp8(*inputs, backend="torch", **options), oracle.attention(*inputs, **options)[0]
+    (grad,) = randn(q.shape, device=device, seed=1)
+    for ours, theirs in zip(*(torch.autograd.grad(out, inputs, grad) for out in outs), strict=True):
+        assert 0.02 < relative_error(ours, theirs) < 0.07

@@ -96,7 +96,7 @@ def _refusals(backend: Backend, call: Call | Staging | Rotary, device: Capabilit
     if isinstance(call, CacheCall):
         return backend.cache_refusals(call, device)
     if isinstance(call, BackwardCall):
-        return backend.backward_refusals(call, device) if hasattr(backend, "backward") else ["it has no backward"]
+        return backend.backward_refusals(call, device)
     if isinstance(call, Rotary):
         return backend.rotary_refusals(call, device)
     return backend.refusals(call, device) if isinstance(call, Call) else backend.staging_refusals(call, device)

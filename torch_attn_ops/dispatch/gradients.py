@@ -40,7 +40,7 @@ def backward(call: Call, tensors: Tensors, results: Results, gradients: Gradient
     if job.backend == "torch":
         plain.backward(job, device, tensors, results, gradients)
         return
-    results = operands.results_for_kernels(results)
+    results = operands.results_for_kernels(job, results)
     targets = _targets(tensors, results.lse, gradients)
     backend_named(job.backend).backward(job, device, tensors, results, targets)
     if tensors.sinks is not None and targets.sinks is not None:

@@ -35,10 +35,11 @@ def for_kernels(call: Call, tensors: Tensors) -> Tensors:
     return tensors._replace(**converted)
 
 
-def results_for_kernels(results: Results) -> Results:
+def results_for_kernels(call: Call, results: Results) -> Results:
     out, lse, remainder, grad_out, grad_lse = results
     grad_lse = None if grad_lse is None else _dense(grad_lse)
-    return Results(with_aligned_rows(out), _dense(lse), _dense(remainder), with_aligned_rows(grad_out), grad_lse)
+    out, grad_out = (with_aligned_rows(x if x.dtype == call.dtype else x.to(call.dtype)) for x in (out, grad_out))
+    return Results(out, _dense(lse), _dense(remainder), grad_out, grad_lse)
 
 
 def with_whole_batch(call: Call, tensors: Tensors, staged: Staged) -> Tensors:

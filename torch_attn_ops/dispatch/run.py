@@ -28,8 +28,7 @@ def forward(call: Call, tensors: Tensors, out: Tensor, lse: Tensor | None, remai
         return
     view = operands.aligned_view(out)
     target = operands.empty_with_aligned_rows(out) if view is None else view
-    results = (target, lse) if remainder is None else (target, lse, remainder)
-    backend_named(call.backend).forward(call, device, operands.for_kernels(call, tensors), *results)
+    backend_named(call.backend).forward(call, device, operands.for_kernels(call, tensors), target, lse, remainder)
     if view is None:
         out.copy_(target)
 

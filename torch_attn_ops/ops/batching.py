@@ -58,7 +58,7 @@ def register_vmap(op: Any, results: Sequence[str], plan: Callable[[dict[str, Any
     torch.library.register_vmap(op, functools.partial(_mapped, op, results, plan), lib=LIBRARY)
 
 
-def _mapped(op: Any, like: Sequence[str], plan: Any, info: Any, in_dims: Sequence[Any], *args: Any) -> tuple[Any, Any]:
+def _mapped(op: Any, like: Sequence[str], plan: Any, info: Any, in_dims: Sequence[Any], *args: Any) -> Any:
     count = info.batch_size
     given = {argument.name: x for argument, x in zip(op._schema.arguments, args, strict=False)}
     dims = {name: dim for name, dim in zip(given, in_dims, strict=True) if isinstance(dim, int)}

@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import dispatch
 from ..meta import fake
 from ..meta.arguments import Arguments, describe, spec_of
-from ..meta.backward import Results
+from ..meta.backward import Results, check_results
 from ..meta.call import Call, Tensors
 from ..meta.checks import check_out
 from ..meta.forms import describe_staged, empty_form
@@ -149,6 +149,7 @@ def _backward_with_remainder(
     call, tensors = describe(q, k, v, values)
     gradients = empty_gradients(tensors, wanted)
     results = Results(out, lse, lse if remainder is None else remainder, grad_out, grad_lse)
+    check_results(call, results, complete=remainder is not None)
     dispatch.backward(call, tensors, results, gradients, complete=remainder is not None)
     return tuple(q.new_empty(0) if grad is None else grad for grad in gradients)
 

@@ -25,19 +25,21 @@ def in_forward_ad() -> bool:
     return forward_ad._current_level >= 0
 
 
-class Formula(torch.autograd.Function):
+class Formula(torch.autograd.function._SingleLevelFunction):
     """A gradient that an op's Autograd kernel records. Its forward calls the op under `recording`.
 
     `torch.func` runs that kernel once for each of its levels, as it does for PyTorch's own ops. `Function.apply` would
     try to walk the levels itself, and fail.
     """
 
+    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
+
     @classmethod
     def apply(cls, *args: Any) -> Any:
         if not torch._C._are_functorch_transforms_active():
-            return super().apply(*args)
+            return super().apply(*args)  # type: ignore[misc]
         with enable_single_level_autograd_function():
-            return super(torch.autograd.Function, cls).apply(*args)  # type: ignore[misc]
+            return super().apply(*args)  # type: ignore[misc]
 
 
 def recording() -> Any:
