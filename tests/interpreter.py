@@ -44,8 +44,8 @@ def _convert(builder, source, target, rounding=None):
 
 
 def _dot(builder, left, right, addend, *precision):
-    # fp32 holds sums of up to 1,024 INT8 products exactly, and NumPy's integer matmul is slow.
-    product = _numbers(left).astype(np.float32) @ _numbers(right).astype(np.float32)
+    # Tensor cores give K @ Q.T the bits of Q @ K.T, and an fp32 BLAS does not. NumPy's integer matmul is slow.
+    product = _numbers(left).astype(np.float64) @ _numbers(right).astype(np.float64)
     return TensorHandle(product.astype(addend.data.dtype) + addend.data, addend.dtype.scalar)
 
 
