@@ -54,10 +54,12 @@ def term_sizes(problem, kept):
     scale = problem.options.get("scale", q.shape[-1] ** -0.5)
     with torch.no_grad():
         out, lse = oracle.attention(q, k, v, kept=kept, **problem.options)
+        mean_key = oracle.attention(q, k, k, **undropped)[0]
 
     # An entry of dS has terms of the squared size P² * (by_query * by_key + of_delta).
     by_query, by_key = boost * grad_out.square().sum(-1, keepdim=True), v.square().mean(-1, keepdim=True)
-    of_delta = (grad_out * out).square().sum(-1, keepdim=True) + (grad_out * out).sum(-1, keepdim=True).square()
+    of_out = (grad_out * out).square().sum(-1, keepdim=True)
+    of_delta = of_out + (grad_out * out).sum(-1, keepdim=True).square()
     if problem.grad_lse is not None:
         problem.heads_first(of_delta).add_(problem.grad_lse[..., None].double().square())
 
@@ -68,7 +70,8 @@ def term_sizes(problem, kept):
     widths = q.shape[-1], q.shape[-1], v.shape[-1]
     for_q, for_k = over_keys.detach().split(widths, -1), over_queries.split(widths, -1)
     squares = {
-        "q": scale**2 * (by_query * for_q[0] + of_delta * for_q[1]),
+        # The rounding of `out` is the same for all of a row's keys, so what it does to dQ does not average out.
+        "q": scale**2 * (by_query * for_q[0] + of_delta * for_q[1] + of_out * mean_key**2),
         "k": scale**2 * (by_key * for_k[0] + for_k[1]),
         "v": for_k[2],
     }

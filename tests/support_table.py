@@ -13,6 +13,7 @@ from torch_attn_ops import flash, fp8, kvcache, quantize_k, quantize_q, quantize
 from torch_attn_ops.backends.limits import MAX_LENGTH
 from torch_attn_ops.backends.triton import availability
 from torch_attn_ops.dispatch.choice import backend_named
+from torch_attn_ops.meta.backward import BackwardCall, backward_of
 from torch_attn_ops.meta.cache import CacheCall
 from torch_attn_ops.meta.call import BACKENDS, Call
 from torch_attn_ops.meta.device import Capabilities
@@ -27,7 +28,13 @@ CARDS = {"CPU": Capabilities(torch.device("cpu"), "CPU")} | {
     f"sm{arch}": Capabilities(torch.device("cuda", 0), "", arch, 100, kb << 10, nvrtc_fault=None, capture_fault=None)
     for arch, kb in SHARED_KB.items()
 }
-REFUSALS = {Call: "refusals", Staging: "staging_refusals", CacheCall: "cache_refusals", Rotary: "rotary_refusals"}
+REFUSALS = {
+    Call: "refusals",
+    BackwardCall: "backward_refusals",
+    Staging: "staging_refusals",
+    CacheCall: "cache_refusals",
+    Rotary: "rotary_refusals",
+}
 
 INTRODUCTION = f"""\
 # Support
@@ -36,8 +43,14 @@ Which cards each back end serves a feature on. A call goes to the first back end
 uses. `explain` answers for one call on your machine. [Benchmarks](benchmarks.md#cards) says which cards have been run.
 
 The tables come from asking the back ends about {", ".join(CARDS)}. They take NVRTC and
-Triton to be working. Each row is a bf16 forward at head size 128, but for what it names. The backward always runs on
-`torch`. `python -m tests.support_table` rewrites this page.
+Triton to be working. Each row is a bf16 call at head size 128, but for what it names.
+`python -m tests.support_table` rewrites this page.
+"""
+BACKWARD_HEADING = """\
+## Backward
+
+The [backward](training.md) chooses its back end by itself, so it may not be the forward's. e4m3 inputs, `sage_out`, the
+staged ops and `kvcache` have none.
 """
 CACHE_HEADING = """\
 ## KV cache
@@ -106,6 +119,27 @@ def features():
         "`quantize_v`": [job(quantize_v, {"v": plain["v"]})],
         "`sage_staged`, plain v": [job(sage_staged, staged | {"v": [plain["v"]]})],
         "`sage_staged`, quantized v": [job(sage_staged, staged | {"v": quantize_v(plain["v"])})],
+    }
+
+
+@functools.cache
+def backward_features():
+    """The same for the gradients of those calls."""
+    forward, plain = features(), qkv()
+    names = list(forward)
+
+    def both(calls, mask_gradient=False):
+        return [*calls, *(backward_of(call, mask_gradient) for call in calls)]
+
+    trained = [name for name in names[: names.index("Grouped heads")] if "e4m3" not in name]
+    options = [
+        call for name in names[names.index("Grouped heads") : names.index("Dropout") + 1] for call in forward[name]
+    ]
+    return {name: both(forward[name]) for name in trained} | {
+        "Every option above, from grouped heads to dropout": both(options),
+        "`deterministic=True`": both([job(flash, plain, deterministic=True)]),
+        "The gradient of the sinks": both(forward["Sinks"]),
+        "The gradient of an additive mask": both(forward["Additive masks"], mask_gradient=True),
     }
 
 
@@ -180,7 +214,8 @@ def table(named_jobs):
 
 
 def page():
-    return "\n".join([INTRODUCTION, "## Attention\n", table(features()), CACHE_HEADING, table(cache_features())])
+    sections = {"## Attention\n": features, BACKWARD_HEADING: backward_features, CACHE_HEADING: cache_features}
+    return "\n".join([INTRODUCTION, *(f"{heading}\n{table(rows())}" for heading, rows in sections.items())])
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ def test_the_request_reaches_the_back_end(backend, device, asked_by, monkeypatch
 def crowded(name, device):
     """Many tiles add to each element of each gradient, and there are more tiles than multiprocessors."""
     lengths, wanted = (603, 1301), ("q", "k", "v", "attn_mask")
-    blocks = (uniform(device, 1, 8, 5, 11) > 0.5).repeat_interleave(128, 2).repeat_interleave(128, 3)
+    blocks = (uniform(device, 3, 8, 5, 11) > 0.5).repeat_interleave(128, 2).repeat_interleave(128, 3)
     if name == "packed":
         return packed(device, [*MANY[:12], 700], [*MANY[70:82], 1500], 8, is_causal=True)
     options = {

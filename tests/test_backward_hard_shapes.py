@@ -46,7 +46,7 @@ def among_nan(*tensors):
     ],
 )
 def test_views_give_the_same_bits(backend, precision, device, view):
-    length, sizes = (130, (2, 2, 2)) if device.type == "cuda" else (20, (2, 1, 1))
+    length, sizes = (130, (2, 2, 2)) if device.type == "cuda" else (20, (1 + (backend == "torch"), 1, 1))
     problem = viewed(dense(device, length, length, sizes=sizes, deterministic=True), view)
     got, want = (solve(each, backend, precision) for each in (problem, viewed(problem, compact)))
     assert_same_gradients(got, want, problem)

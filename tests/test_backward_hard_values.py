@@ -5,6 +5,7 @@ import torch
 
 from .cases import ROUNDING, uninterpreted
 from .gradient_cases import (
+    FP8_L1,
     both_backwards,
     check_each,
     check_gradients,
@@ -46,7 +47,7 @@ def test_channels_of_v_that_are_zero_constant_or_huge(backend, precision, device
     v[..., 64:] *= 2**17
     problem.grad_out[..., 64:] /= 2**17
     found = errors(problem, backend, precision)
-    assert max(plain.values()) < (0.12 if precision == "fp8" else ROUNDING[v.dtype]), plain
+    assert max(plain.values()) < (FP8_L1 if precision == "fp8" else ROUNDING[v.dtype]), plain
     assert all(found[name] < 1.2 * plain[name] for name in plain), f"{found}, {plain=}"
 
 
@@ -57,8 +58,9 @@ def test_a_row_with_one_key_has_next_to_no_dq(backend, precision, device):
     assert got["q"].abs().mean() < ROUNDING[torch.bfloat16]
 
 
+@pytest.mark.uninterpreted
 def test_an_offset_in_k(backend, precision, device):
-    """Only fp8 takes K's mean out for dQ. The exact dQ multiplies dS's rounding by the offset, as naive PyTorch does."""
+    """Only fp8 takes K's mean out for dQ. The exact dQ multiplies dS's rounding by it, as naive PyTorch does."""
     problem = dense(device, *lengths_for(device), 64, dtype=torch.float16, is_causal=True)
     problem.grad_lse.zero_()
     problem.inputs[1].add_(50)
@@ -72,7 +74,7 @@ def test_an_offset_in_k(backend, precision, device):
 @pytest.mark.parametrize("k_len", [uninterpreted(1024), pytest.param(131_072, marks=pytest.mark.gpu)])
 def test_an_offset_in_v(backend, precision, device, k_len):
     """e4m3 rounds a value of 4 by a tenth of V's spread. Delta's share must cancel, or dK would be far worse."""
-    problem = dense(device, 64, k_len, sizes=(1, 1, 1))
+    problem = dense(device, 64, k_len)
     problem.inputs[2].add_(4)
     check_gradients(problem, backend, precision)
     found = errors(problem, backend, precision)
@@ -91,20 +93,25 @@ def test_every_score_far_from_zero(backend, precision, device, score):
 def test_rows_with_one_huge_score(backend, precision, device):
     """Any gap between the forward's score and the backward's would be multiplied by the score."""
     problem = dense(device, 20, lengths_for(device)[1], scale=1e7 / 3)
+    if device.type == "cpu":  # NumPy's order of summing depends on the tiles' shapes, so the products must be exact
+        for x in problem.inputs[:2]:
+            x.mul_(8).round_().div_(8)
     got, want = solve(problem, backend, precision), truth(problem)
     torch.testing.assert_close(got["v"].double(), want["v"], atol=0.03, rtol=ROUNDING[torch.bfloat16])
     assert all(x.isfinite().all() for x in got.values())
 
 
-@pytest.mark.parametrize("kind", ["rows", "keys"])
+@pytest.mark.parametrize("kind", ["rows", uninterpreted("keys")])
 def test_a_mask_of_the_lowest_finite_value(backend, precision, device, kind):
     """A row that has nothing else weighs all its keys alike, and its lse has no room for their number."""
     q_len, k_len = lengths_for(device)
-    mask = torch.zeros(2, 1, q_len if kind == "rows" else 1, k_len, dtype=torch.bfloat16, device=device)
+    heads, rows = (1 + (device.type == "cuda"), q_len) if kind == "rows" else (1, 1)
+    mask = torch.zeros(2, heads, rows, k_len, dtype=torch.bfloat16, device=device)
     mask[..., k_len // 3 :] = mask[1, :, :150:2] = torch.finfo(mask.dtype).min
-    check_gradients(dense(device, q_len, k_len, sizes=(2, 1, 1), attn_mask=mask), backend, precision)
+    check_gradients(dense(device, q_len, k_len, sizes=(2, heads, 1), attn_mask=mask), backend, precision)
 
 
+@pytest.mark.uninterpreted
 @pytest.mark.precisions("exact")
 def test_sinks_far_from_the_scores(backend, precision, device):
     sinks = torch.tensor([-torch.inf, -200.0, 30.0, 1e30], device=device)

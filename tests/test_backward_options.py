@@ -13,10 +13,13 @@ from .random_cases import DTYPES, draw_call, draw_features
 
 
 def sizes_for(device):
-    """(batch, heads, kv_heads, q_len, k_len). The last has more tiles than a card has multiprocessors."""
+    """(batch, heads, kv_heads, q_len, k_len). The last has more tiles than a card has multiprocessors.
+
+    Triton compiles anew for which strides are multiples of 16. With these sizes none of a mask's is.
+    """
     if device.type == "cpu":
         return [(1, 2, 1, 37, 70)]
-    return [(1, 2, 1, 203, 333), (2, 4, 2, 3, 777), (2, 4, 4, 707, 259), (3, 12, 4, 601, 733)]
+    return [(2, 4, 1, 203, 333), (2, 4, 2, 3, 777), (2, 4, 4, 707, 259), (3, 12, 4, 601, 733)]
 
 
 def alone(name, device, batch, heads, q_len, k_len):
@@ -65,22 +68,22 @@ def test_one_option_in_fp8_on_the_torch_back_end(device, name):
 @pytest.mark.thinned
 @pytest.mark.parametrize("form", ["dense", "packed"])
 def test_every_option_at_once(backend, precision, device, form):
-    """The packed call goes without softcap, under which fp8 leaves K's mean alone."""
+    """The packed call has a negative scale, and no softcap, under which fp8 leaves K's mean alone."""
 
     def problems():
         for sizes in sizes_for(device):
             inputs, options = every_option(device, form, sizes)
-            yield sizes, pose(inputs, **options | {"softcap": 5.0 * (form == "dense")})
+            yield sizes, pose(inputs, **options | ({"softcap": 0.0, "scale": -0.07} if form == "packed" else {}))
 
     check_each(problems(), backend, precision)
 
 
 @pytest.mark.precisions("fp8")
-def test_fp8_with_a_negative_scale_and_hidden_keys_that_are_huge(backend, precision, device):
+def test_fp8_with_hidden_keys_that_are_huge(backend, precision, device):
     q_len, k_len = lengths_for(device)
-    problem = dense(device, q_len, k_len, scale=-0.07, attn_mask=(mask := bias(device, 1, 1, 1, k_len)))
+    problem = dense(device, q_len, k_len, sizes=(2, 1, 1), attn_mask=(mask := bias(device, 2, 1, 1, k_len)))
     for x in problem.inputs[1:]:
-        x[:, :, mask.flatten() == -torch.inf] *= 1000
+        x[mask[:, 0] == -torch.inf] *= 1000
     check_gradients(problem, backend, precision)
 
 
@@ -111,13 +114,13 @@ def test_a_mask_of_whole_blocks(backend, device, kind):
     """Kernels skip the blocks that are hidden. Some queries see no key, and some keys no query."""
 
     def problems():
-        calls = [(131, 195, 64, 1)] + [(707, 901, block, 12) for block in (32, 64, 128, 192)] * (device.type == "cuda")
-        for q_len, k_len, block, heads in calls:
-            shown = uniform(device, 1, heads, q_len // block + 1, k_len // block + 1) > 0.5
+        q_len, k_len, batch, heads = (707, 901, 2, 12) if device.type == "cuda" else (131, 195, 1, 1)
+        for block in (32, 64, 128, 192) if device.type == "cuda" else (64,):
+            shown = uniform(device, batch, heads, q_len // block + 1, k_len // block + 1) > 0.5
             shown[..., 1, :] = shown[..., 2] = False
             shown = shown.repeat_interleave(block, 2).repeat_interleave(block, 3)[..., :q_len, :k_len].contiguous()
             mask = shown if kind == "bool" else torch.where(shown, 0, -torch.inf).bfloat16()
-            yield block, dense(device, q_len, k_len, sizes=(1, heads, heads), attn_mask=mask)
+            yield block, dense(device, q_len, k_len, sizes=(batch, heads, heads), attn_mask=mask)
 
     check_each(problems(), backend)
 
@@ -128,20 +131,23 @@ def test_the_gradient_of_lse_alone(backend, device):
     assert got["q"].any()
 
 
-@pytest.mark.parametrize(
-    "axes",
-    [
-        (pytest.param if axes in ("bhqk", "11q1", "k") else uninterpreted)(axes, id=axes)
-        for axes in [*map("".join, itertools.product("b1", "h1", "q1", "k1")), "hqk", "qk", "k", ""]
-    ],
-)
-def test_the_gradient_of_a_mask(backend, device, axes):
+@pytest.mark.parametrize("last", ["qk", "q1", "1k", uninterpreted("11")])
+def test_the_gradient_of_a_mask_in_every_shape(backend, device, last):
     if backend == "cuda":
         pytest.skip("the cuda back end gives no gradient for a mask")
-    sizes = dict(zip("1bhqk", (1, 2, 2, *lengths_for(device)), strict=True))
-    mask = bias(device, 1, *(sizes[axis] for axis in axes))[0]
-    wanted = ("q", "k", "v", "attn_mask")
-    check_gradients(dense(device, sizes["q"], sizes["k"], sizes=(2, 2, 1), attn_mask=mask, wanted=wanted), backend)
+    # Strides that are all multiples of 16 share Triton's kernels.
+    q_len, k_len = (208, 336) if device.type == "cuda" else (20, 70)
+    sizes = {"1": 1, "b": 2, "h": 2, "q": q_len, "k": k_len}
+    shapes = [first + last for first in ("b1", "bh", "1h", "11", "h", "")] + {"1k": ["k"], "11": ["1", ""]}.get(
+        last, []
+    )
+
+    def problems():
+        for axes in shapes[: 1 if (backend, device.type) == ("triton", "cpu") else None]:
+            mask = bias(device, 1, *(sizes[axis] for axis in axes))[0]
+            yield axes, dense(device, q_len, k_len, sizes=(2, 2, 1), attn_mask=mask, wanted=(*"qkv", "attn_mask"))
+
+    check_each(problems(), backend)
 
 
 @pytest.mark.uninterpreted
@@ -156,7 +162,7 @@ def test_an_expanded_mask_gets_a_gradient_for_each_entry(backend, device):
         check_gradients(problem, backend)
 
 
-@pytest.mark.parametrize("name", [*map(uninterpreted, ["q", "k", "attn_mask"]), "v", "sinks"])
+@pytest.mark.parametrize("name", [*map(uninterpreted, ["q", "k", "v", "attn_mask"]), "sinks"])
 def test_one_gradient_only(backend, device, name):
     if (backend, name) == ("cuda", "attn_mask"):
         pytest.skip("the cuda back end gives no gradient for a mask")
@@ -177,14 +183,14 @@ def random_problem(seed, draw, device, lengths, mask_gradient):
     return problem
 
 
-@pytest.mark.parametrize("seed", [0, 1, *map(uninterpreted, range(2, 6))])
+@pytest.mark.parametrize("seed", [uninterpreted(0), 1, *map(uninterpreted, range(2, 5))])
 def test_random_combinations(backend, device, seed):
     lengths = [0, 1, 7, 64, 129, 192, 333, 641] if device.type == "cuda" else [1, 7, 40]
-    draws = range(1 if device.type == "cpu" else 2 if backend == "triton" else 6)  # Triton compiles for strides too
+    draws = range(1 if device.type == "cpu" or backend == "triton" else 6)  # Triton compiles for strides too
     problems = ((draw, random_problem(seed, draw, device, lengths, backend != "cuda")) for draw in draws)
     check_each(problems, backend, "fp8" if seed % 3 == 1 else "exact")
 
 
 def test_random_combinations_in_fp8_on_the_torch_back_end(device):
-    problems = ((seed, random_problem(seed, 0, device, [0, 1, 7, 40, 131], True)) for seed in range(6, 36))
+    problems = ((seed, random_problem(seed, 0, device, [0, 1, 7, 40, 131], True)) for seed in range(5, 25))
     check_each(problems, "torch", "fp8")

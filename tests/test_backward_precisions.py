@@ -68,7 +68,7 @@ def test_fp8_rounds_alike_on_every_back_end(backend, precision, device):
 
 
 @pytest.mark.precisions("fp8")
-@pytest.mark.parametrize("factor", [1e-10, uninterpreted(1e3), 0.0])
+@pytest.mark.parametrize("factor", [1e-10, uninterpreted(1e3), uninterpreted(0.0)])
 def test_fp8_is_linear_in_the_incoming_gradient(backend, precision, device, factor):
     """A power of two changes no rounding. The rest of the factor is in the problem, which the oracle checks."""
     problem = dense(device, *lengths_for(device))

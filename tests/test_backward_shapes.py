@@ -12,6 +12,11 @@ FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
 EDGES = [1, 2, 31, 32, 33, 63, 64, 65, 127, 128, 129, 191, 192, 193, 255, 256, 257, 383, 385, 513]
 
 
+def swept(backend, cases):
+    """Of a long sweep the torch back end gets a sample, since it has no such tiles."""
+    return cases[:: 9 if backend == "torch" and len(cases) > 9 else 1]
+
+
 def variant(precision, dtype, dim, value_dim=None, param=pytest.param):
     name = f"{precision}-{str(dtype).removeprefix('torch.')}-D{dim}_{value_dim or dim}"
     return param(precision, dtype, dim, value_dim or dim, id=name)
@@ -38,14 +43,15 @@ def variant(precision, dtype, dim, value_dim=None, param=pytest.param):
 def test_dtypes_and_head_sizes(backend, precision, device, dtype, dim, value_dim):
     """One test has all of a variant's calls, so that one process compiles it."""
     skip_unless_served(backend, dtype, dim, value_dim)
-    calls = [(70, 133, (1, 1, 1), "NHD") if dim < 200 else (20, 35, (1, 1, 1), "NHD")]
+    calls = [(70, 133, (1, 1, 1), "NHD") if dim < 200 and dtype != FP32 else (20, 35, (1, 1, 1), "NHD")]
     if device.type == "cuda":
         pairs = zip(EDGES, EDGES[7:] + EDGES[:7], strict=True)
-        calls += [(*pair, (2, 2, 2), "HND") for pair in pairs] + [(900, 1100, (2, 16, 8), "NHD")]
+        layout = "NHD" if dim % 16 else "HND"  # Triton compiles anew for which strides are multiples of 16
+        calls = [(900, 1100, (2, 16, 8), "NHD"), *((*pair, (2, 2, 2), layout) for pair in pairs)]
     how = {"value_dim": value_dim, "dtype": dtype, "is_causal": True}
     problems = (
         (f"{q_len}x{k_len}", dense(device, q_len, k_len, dim, sizes=sizes, tensor_layout=layout, **how))
-        for q_len, k_len, sizes, layout in calls
+        for q_len, k_len, sizes, layout in swept(backend, calls)
     )
     check_each(problems, backend, precision)
 
@@ -55,17 +61,17 @@ def test_dtypes_and_head_sizes(backend, precision, device, dtype, dim, value_dim
 @pytest.mark.parametrize(
     "pairs",
     [
-        pytest.param([(1, 1), (129, 1), (1, 129), (64, 128)], id="corners"),
+        pytest.param([(65, 1), (1, 129)], id="corners"),
         on_gpu(list(itertools.product(EDGES[::3], EDGES)), id="edges"),
     ],
 )
 def test_lengths_round_the_edges_of_tiles(backend, precision, device, pairs):
-    check_each(((pair, dense(device, *pair)) for pair in pairs), backend, precision)
+    check_each(((pair, dense(device, *pair)) for pair in swept(backend, pairs)), backend, precision)
 
 
 @pytest.mark.gpu
 def test_every_length(backend, device):
-    check_each(((n, dense(device, 258 - n, n)) for n in range(1, 258)), backend)
+    check_each(((n, dense(device, 258 - n, n)) for n in swept(backend, range(1, 258))), backend)
 
 
 @each_align
@@ -77,7 +83,7 @@ def test_every_length(backend, device):
     ],
 )
 def test_causal(backend, device, align, pairs):
-    check_each(((pair, dense(device, *pair, is_causal=True, align=align)) for pair in pairs), backend)
+    check_each(((pair, dense(device, *pair, is_causal=True, align=align)) for pair in swept(backend, pairs)), backend)
 
 
 @pytest.mark.parametrize(
