@@ -3,7 +3,6 @@
 import triton
 import triton.language as tl
 
-from ....meta.backward import Results
 from ..config import Config, Scales
 from ..dropout import Dropout
 from ..masks import Mask
@@ -12,7 +11,7 @@ from ..sequences import Lengths, tile_in_slot
 from ..terms import Terms
 from .owners import sum_for_keys, sum_for_mask, sum_for_queries
 from .prepare import prepare_rows
-from .problem import KEYS, MASK, QUERIES, Inputs, Operands, Problem, Role, place_of
+from .problem import KEYS, MASK, QUERIES, Inputs, Operands, Problem, Results, Role, place_of
 from .tables import Tables
 
 SIZES = (*Problem._fields[2:], "own_batch", "own_heads", "slots", "last_heads")
@@ -52,7 +51,7 @@ def attention_backward(
     role: Role,
 ) -> None:
     """The role writes `target`, which has `own_batch` times `own_heads` heads, with `slots` tiles in each."""
-    factors = codes if config.QUANTIZED else tensors
+    factors = tensors if codes is None else codes
     inputs = Inputs(
         tensors, factors, (first_stream, second_stream), tables, extreme, scales, terms, mask, dropout, scale
     )

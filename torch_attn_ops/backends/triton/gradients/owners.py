@@ -134,7 +134,8 @@ def _zeros(TOKENS: tl.constexpr, cut: Channels) -> Parts:
 
 @triton.jit
 def _query_tiles(place: Place, first_key: tl.tensor, config: Config) -> KeyTiles:
-    return key_tiles(transposed(place.bounds), first_key, config.KEYS, config.QUERIES, True)
+    tiles: KeyTiles = key_tiles(transposed(place.bounds), first_key, config.KEYS, config.QUERIES, True)
+    return tiles
 
 
 @triton.jit

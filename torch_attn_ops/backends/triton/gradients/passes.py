@@ -22,6 +22,7 @@ from ..quantize import quantize
 from ..sequences import Lengths, tile_slots
 from ..terms import terms_of
 from ..tiles import Tiles
+from . import problem
 from .kernel import attention_backward
 from .problem import KEYS, MASK, QUERIES, ROWS, Operands, Role
 from .tables import Tables
@@ -69,7 +70,7 @@ def _plan(
     uneven = call.reach[1] is not None
     last_heads = min(_WAVES * device.multiprocessors // slots + 2, batch * heads) if uneven else 1
     shortcut = not config.TRUE_SCORES.value and not config.FP32.value
-    role = Role(*map(tl.constexpr, (owns, slices, shortcut, *keeps)), qk, v)
+    role = Role(qk, v, *map(tl.constexpr, (owns, slices, shortcut, *keeps)))
     sizes = call.batch, call.heads, call.kv_heads, call.q_len, call.k_len, blocks
     numbers = *sizes, *window(call), float(call.softmax_scale), batch, heads, slots, last_heads
     return _Plan(tiles, config, role, batch * heads * slots * slices, numbers)
@@ -130,9 +131,10 @@ def differentiate(
         return streamed(first, device, tokens, cuts[0]), streamed(second, device, tokens, cuts[1])
 
     cleaned = None if mask is None else strided(grad_out)
-    run(for_rows, cleaned, results._replace(out=strided(out), grad_out=strided(given)), None, None, None)
+    addressed = problem.Results(strided(out), strided(given), results.lse, results.remainder, results.grad_lse)
+    run(for_rows, cleaned, addressed, None, None, None)
 
-    targets = Operands(*[strided(call.heads_first(x)) for x in gradients[:3] if x is not None], None)
+    targets = Operands(*[strided(call.heads_first(x)) for x in gradients[:3] if x is not None])
     plan = _plan(call, device, traits, KEYS.value)
     listed: Mask | None = None
     if mask is not None:

@@ -3,7 +3,6 @@
 import triton
 import triton.language as tl
 
-from ....meta.backward import Results
 from ..bounds import sees_a_key
 from ..config import Config
 from ..e4m3 import widen
@@ -11,7 +10,7 @@ from ..formats import FP8_MAX, SMALLEST_RANGE
 from ..memory import Strided, load_channels, store_tile
 from ..queries import quantize_rows, times_mean
 from ..softmax import LOG2_E
-from .problem import Inputs, Place, Role
+from .problem import Inputs, Place, Results, Role
 from .tables import Rounding, Softmax, store_numbers
 from .tokens import Tokens, load_part, load_parts
 

@@ -8,7 +8,7 @@ import triton.language as tl
 from ..bounds import Bounds, bounds_of
 from ..config import Scales
 from ..formats import KEY_BLOCK
-from ..memory import Channels, Head
+from ..memory import Channels, Head, Strided
 from ..sequences import Lengths, nearest, span_of
 from ..terms import Terms
 from .tables import Tables
@@ -19,20 +19,30 @@ ROWS, KEYS, QUERIES, MASK = (tl.constexpr(number) for number in range(4))
 class Role(NamedTuple):
     """What the kernel is compiled for, beyond the forward's Config."""
 
+    qk: Channels  # one slice's
+    v: Channels
     OWNS: tl.constexpr
     SLICES: tl.constexpr  # how many programs share out the channels of a tile's gradients
     SHORTCUT: tl.constexpr  # unless a head is extreme, its whole tiles take their exponents in one FMA
     KEEPS_ROWS: tl.constexpr  # the mask's gradient is not summed over them
     KEEPS_KEYS: tl.constexpr
-    qk: Channels  # one slice's
-    v: Channels
 
 
 class Operands(NamedTuple):
     q: Any
     k: Any
     v: Any
-    grad_out: Any
+    grad_out: Any = None
+
+
+class Results(NamedTuple):
+    """Those of meta/backward.py, as a kernel addresses them."""
+
+    out: Strided
+    grad_out: Strided
+    lse: Any
+    remainder: Any
+    grad_lse: Any
 
 
 class Inputs(NamedTuple):

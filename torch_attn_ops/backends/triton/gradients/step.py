@@ -84,7 +84,7 @@ def step(
     weights = tl.exp2(powers)
 
     slopes = _products(factors.grad_out, queries, factors.v, keys, held, 1, config.v, config, role)  # dP
-    if config.QUANTIZED:
+    if rounding is not None:
         slopes = tl.fma(slopes, rounding.grad_scale[:, None], rounding.center[:, None])
     left = weights
     if inputs.dropout is not None:
@@ -95,7 +95,7 @@ def step(
     grad_scores = weights * (slopes - softmax.delta[:, None])
 
     if role.OWNS == MASK:
-        result = (sums[0] + tl.where(seeing[:, None], grad_scores, 0.0),)
+        result = (sums[0] + tl.where(queries.wanted[:, None], grad_scores, 0.0),)
     else:
         if inputs.terms.softcap is not None:
             grad_scores *= bend
@@ -134,7 +134,7 @@ def _products(
     # An fp32 product's terms would be summed in another order if its operands changed places.
     TURNED: tl.constexpr = role.OWNS == KEYS and not config.FP32
     if held is not None:
-        products = None
+        products: tl.tensor = None
         for part in tl.static_range(cut.PARTS):
             if role.OWNS == KEYS:
                 rows, columns = load_part(by_query, queries, part * cut.WIDTH, cut, config.QUANTIZED), held[WHICH][part]
@@ -167,7 +167,7 @@ def _exponents(
     """log2(P) before the bounds hide any, and the softcap's derivative."""
     terms = inputs.terms
     gain, removed, bend = tl.full((1,), 1.0, tl.float32) * inputs.scale, tl.zeros((1,), tl.float32), 1.0
-    if config.QUANTIZED:
+    if rounding is not None:
         row_scale = rounding.query_scale
         key_scale = tl.load(inputs.scales.key_scale + place.form_block + first_key // KEY_BLOCK)
         gain, removed = row_scale * inputs.scale * key_scale, rounding.removed
