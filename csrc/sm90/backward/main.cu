@@ -55,27 +55,24 @@ struct Gradient {
     const bool is_general = any_lane(!tiles.is_whole(visit.tile) | has_mask | any_flags >= Facts::FAR);
     wgmma_wait<1>(), pin(tile);
     scores.weigh(tile, is_general, has_mask, weights);
-    if constexpr (Config::early_values) {
-      if constexpr (!Config::softcap) scores.pack_weights(tile, weights);
-      start_adding(grad_v, weights, gradients);
-    }
-    wgmma_wait<Config::early_values>(), pin(products);
+    // This wait is long over, but it ends a basic block. Otherwise ptxas lifts the next above the exponentials.
+    pin(tile), shared.query_ring.await(n);
+    wgmma_wait<0>(), pin(products);
     scores.differentiate(products, tile);
     pack_words(products, score_gradients);
-    if constexpr (!Config::early_values && !Config::softcap) scores.pack_weights(tile, weights);
-    if constexpr (!Config::early_values) start_adding(grad_v, weights, gradients);
-    if constexpr (!Config::keys_last) start_adding(grad_k, score_gradients, queries);
     share(score_gradients, n);
 
+    // dV's product runs while the other warpgroup finishes its dS, and dK's while dQ is stored.
+    if constexpr (!Config::softcap) scores.pack_weights(tile, weights);
+    start_adding(grad_v, weights, gradients);
     const Destination destination = visit.destination;
     const bool goes_on = any_lane(!visit.is_last);
     u32 grad_q[OWN_QUERIES / 2];
     start_query_gradient(grad_q, n);
-    if constexpr (Config::keys_last) start_adding(grad_k, score_gradients, queries);
-    else wgmma_wait<1>(), pin(grad_k), pin(grad_v), shared.query_ring.release(n);
-    wgmma_wait<Config::keys_last>(), pin(grad_q), shared.score_ring.release(n);
+    start_adding(grad_k, score_gradients, queries);
+    wgmma_wait<1>(), pin(grad_q), shared.score_ring.release(n);
     hand_in(grad_q, destination, n);
-    if constexpr (Config::keys_last) wgmma_wait<0>(), pin(grad_k), pin(grad_v), shared.query_ring.release(n);
+    wgmma_wait<0>(), pin(grad_k), pin(grad_v), shared.query_ring.release(n);
     return goes_on;
   }
 
@@ -203,13 +200,14 @@ attn_backward(const __grid_constant__ BackwardParams p) {
   static_assert(sizeof(Storage) <= Config::shared_bytes);
   auto& shared = *reinterpret_cast<Storage*>(memory);
   shared.init();
+  // All start with 168 registers a thread. The warpgroup that moves data gives most of its own away.
   const int warp = uniform(threadIdx.x / 32);
   if (warp < 4) {
-    shrink_registers<504 - 2 * Config::registers>();
+    shrink_registers<24>();
     if (warp < 2) add_sums(p, shared, warp);
     else if (warp == 2 && elected()) Loader{p, shared}.run();
   } else {
-    grow_registers<Config::registers>();
+    grow_registers<240>();
     compute(p, shared, warp / 4 - 1);
   }
 }

@@ -68,11 +68,7 @@ struct Loader {
   }
 
   DEVICE u32 patch(const Job& job, int tile) const {
-    u32 flags = 0;
-    UNROLL for (int row = 0; MASK && row < QUERIES; row += MASK_ROWS) {
-      flags |= p.mask.patch(job.mask, tile * QUERIES + row, job.key_tile * KEYS);
-    }
-    return flags;
+    return MASK ? p.mask.patch(job.mask, tile * QUERIES, job.key_tile * KEYS) : 0;
   }
 
   // The first query tile from `tile` down that the mask does not hide. To keep the turns simple, a deterministic call

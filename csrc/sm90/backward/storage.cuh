@@ -10,7 +10,7 @@
 
 constexpr int GROUPS = 2, KEYS = GROUPS * GROUP_ROWS, QUERIES = Config::queries, RUNS = QUERIES / RUN_ROWS;
 constexpr bool FP8 = Config::fp8, MASK = Config::mask_type != Dtype::none;
-static_assert(KEYS == MASK_KEYS && KEYS == KEY_BLOCK);
+static_assert(KEYS == MASK_KEYS && KEYS == KEY_BLOCK && (!MASK || MASK_ROWS % QUERIES == 0));
 // For dQ the warpgroups divide the channels, or the queries if there is only one part.
 constexpr int OWN_QUERIES = QUERIES * PARTS / GROUPS;
 

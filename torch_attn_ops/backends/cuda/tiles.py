@@ -91,15 +91,12 @@ def _shared_bytes(operands: Operands, tiles: Tiles, mask_bytes: int) -> int:
 class BackwardTiles(NamedTuple):
     queries: int  # that meet a block's 128 keys at a time
     stages: int  # query tiles in shared memory
-    early_values: bool  # dV's product runs while dS is worked out, for which P needs registers of its own
-    keys_last: bool  # dK's product runs while dQ is stored
-    registers: int = 240  # of a computing thread
 
 
 def backward_tiles(width: int, fp8: bool, softcap: bool, crowded: bool) -> BackwardTiles:
     """Softcap keeps a third value for each score, and a `crowded` loop needs registers for other work on them."""
     if width == 64:
-        return BackwardTiles(64, 3, True, False) if softcap or crowded else BackwardTiles(128, 2, False, False)
+        return BackwardTiles(64, 3) if softcap or crowded else BackwardTiles(128, 2)
     if width == 128 and not softcap:
-        return BackwardTiles(64, 2 if fp8 else 3, not crowded, False)
-    return BackwardTiles(32, 2 if width > 128 else 4, True, False)
+        return BackwardTiles(64, 2) if fp8 else BackwardTiles(64, 3) if crowded else BackwardTiles(80, 2)
+    return BackwardTiles(32, 2 if width > 128 else 4)

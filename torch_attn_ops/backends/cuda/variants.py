@@ -141,9 +141,6 @@ class Backward(GradientPasses):
     # The fields of BackwardTiles.
     queries: int
     stages: int
-    early_values: bool
-    keys_last: bool
-    registers: int
     shared_bytes: int = SHARED_BYTES
 
     @property
