@@ -53,9 +53,9 @@ def test_channels_of_v_that_are_zero_constant_or_huge(backend, precision, device
 
 def test_a_row_with_one_key_has_next_to_no_dq(backend, precision, device):
     """dO @ V.T and delta must cancel. In fp8 they do only if both take the same rounded dO and V."""
-    problem = dense(device, 70, 1)
+    problem = dense(device, 20, 20, sizes=(1, 4, 1), is_causal=True)
     got = check_gradients(problem._replace(grad_lse=problem.grad_lse * 0), backend, precision)
-    assert got["q"].abs().mean() < ROUNDING[torch.bfloat16]
+    assert got["q"][:, :, 0].abs().mean() < ROUNDING[torch.bfloat16]
 
 
 @pytest.mark.uninterpreted

@@ -68,11 +68,15 @@ def test_one_option_in_fp8_on_the_torch_back_end(device, name):
 @pytest.mark.thinned
 @pytest.mark.parametrize("form", ["dense", "packed"])
 def test_every_option_at_once(backend, precision, device, form):
-    """The packed call has a negative scale, and no softcap, under which fp8 leaves K's mean alone."""
+    """The packed call has a negative scale, and no softcap, under which fp8 leaves K's mean alone.
+
+    K's offset makes it matter that fp8 adds the mean's share back, to the scores and to dQ.
+    """
 
     def problems():
-        for sizes in sizes_for(device):
+        for sizes, offset in zip(sizes_for(device), itertools.cycle([3, 0])):
             inputs, options = every_option(device, form, sizes)
+            inputs[1] += offset
             yield sizes, pose(inputs, **options | ({"softcap": 0.0, "scale": -0.07} if form == "packed" else {}))
 
     check_each(problems(), backend, precision)

@@ -57,12 +57,14 @@ def test_fp8_rounds_the_incoming_gradient_for_dq_and_not_for_dv(backend, precisi
 
 @pytest.mark.uninterpreted
 @pytest.mark.precisions("fp8")
-def test_fp8_rounds_alike_on_every_back_end(backend, precision, device):
+def test_fp8_rounds_alike_on_every_back_end(backend, backends_run, precision, device):
     """Only the forward's weights are rounded otherwise. That reaches delta, which is small beside dO @ V.T here."""
     if backend == "torch":
         pytest.skip("the others are compared with it")
     problem = dense(device, 203, 333, sizes=(2, 4, 2))
-    got, plain = (solve(problem, name, precision) for name in (backend, "torch"))
+    plain = solve(problem, "torch", precision)
+    backends_run.clear()
+    got = solve(problem, backend, precision)
     found = {name: relative_l1(got[name], plain[name].double()) for name in got}
     assert max(found.values()) < 0.02, found
 

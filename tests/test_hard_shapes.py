@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from torch_attn_ops import flash, probe, quantize_k, quantize_q, quantize_v, sage_out
+from torch_attn_ops import probe, quantize_k, quantize_q, quantize_v, sage_out
 from torch_attn_ops.meta.call import PRECISIONS, SAGE_PRECISIONS
 
 from .cases import (
@@ -24,6 +24,7 @@ from .cases import (
     reference,
     relative_l1,
 )
+from .gradient_cases import assert_same_gradients, dense, solve
 from .layouts import VIEWS, fused, misaligned, padded_rows
 from .ops_helpers import randn, with_gradients
 
@@ -57,15 +58,11 @@ def test_offsets_past_32_bits(backend, device):
         spread = buffer.as_strided(shape, strides).copy_(compact)
         for quantize in (quantize_q, quantize_k, quantize_v)[: 3 if probe(device).fp8 else 2]:
             assert_same_bits(quantize(spread, backend=backend), quantize(compact, backend=backend))
-
-
-@pytest.mark.gpu
-def test_incoming_gradient_with_offsets_past_32_bits(backend, device):
-    inputs = randn(*[(1, 1, 260, 64)] * 3, device=device, dtype=torch.bfloat16, grad=True)
-    out, compact = flash(*inputs, deterministic=True, backend=backend), inputs[0].detach()
-    spread = compact.new_empty_strided(compact.shape, (0, 0, 2**24, 1)).copy_(compact)
-    grads = [torch.autograd.grad(out, inputs, grad, retain_graph=True) for grad in (spread, compact)]
-    torch.testing.assert_close(*grads, rtol=0, atol=0)
+    problem = dense(device, 260, 260, deterministic=True)
+    given, strides = (*problem.inputs, problem.grad_out), (1024, 1024, 2**24, 1)
+    *inputs, grad_out = (buffer.as_strided(x.shape, strides, 1024 * slot).copy_(x) for slot, x in enumerate(given))
+    got = solve(problem._replace(inputs=inputs, grad_out=grad_out), backend)
+    assert_same_gradients(got, solve(problem, backend), problem)
 
 
 @pytest.mark.gpu
