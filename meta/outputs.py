@@ -60,4 +60,9 @@ def empty_lse(call: Call, q: Tensor) -> Tensor:
 
 def empty_gradients(tensors: Tensors, wanted: Sequence[bool]) -> Gradients:
     inputs = [getattr(tensors, name) for name in Gradients._fields]
-    return Gradients(*[x.new_empty(x.shape) if want else None for x, want in zip(inputs, wanted, strict=True)])
+    return Gradients(
+        *[
+            torch.empty_like(x, memory_format=torch.contiguous_format) if want else None
+            for x, want in zip(inputs, wanted, strict=True)
+        ]
+    )

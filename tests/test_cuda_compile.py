@@ -52,8 +52,8 @@ def assert_compiles_cleanly(variant, kernels=1):
     return log
 
 
-def assert_forward_compiles(call, mask=None):
-    variant = forward_variant(call, mask or MaskKind())
+def assert_forward_compiles(call, mask=None, with_remainder=False):
+    variant = forward_variant(call, mask or MaskKind(), with_remainder)
     # With fewer, the warpgroups would wait for ever for those that they ask for.
     assert f"Used {128 if variant.groups == 3 else 168} registers" in assert_compiles_cleanly(variant)
 
@@ -102,6 +102,10 @@ def test_masks(precision, dim, mask):
 )
 def test_everything_at_once(precision, mask):
     assert_forward_compiles(call_of(precision, 128, softcap=30.0, dropout_p=0.1, **ALIBI), mask)
+
+
+def test_an_fp8_forward_that_will_be_differentiated():
+    assert_forward_compiles(call_of("fp8", 128), with_remainder=True)
 
 
 @pytest.mark.parametrize("dtype", ["boolean", "fp16", "fp64"])

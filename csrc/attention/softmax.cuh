@@ -3,8 +3,8 @@
 #include "attention/mask.cuh"
 
 // INTEGERS says how the products are held, and WEIGHT is the type in which the weights multiply V. Unless SUMS, the
-// tensor cores sum the weights.
-template <int KEYS, bool INTEGERS, Dtype WEIGHT, bool SUMS>
+// tensor cores sum the weights. UNROUNDED asks for their sum before rounding too, which a backward rebuilds them by.
+template <int KEYS, bool INTEGERS, Dtype WEIGHT, bool SUMS, bool UNROUNDED = false>
 struct Softmax {
   static constexpr int SCORES = KEYS / 2, WEIGHT_WORDS = SCORES * bytes_of(WEIGHT) / 4;
 
@@ -17,7 +17,7 @@ struct Softmax {
   static constexpr float LARGE = 0x1p14f;
 
   float top[2] = {-infinity(), -infinity()};
-  float sum[2] = {0, 0};  // this thread's part
+  float sum[2] = {0, 0}, unrounded[2] = {0, 0};  // this thread's parts
 
   // Replaces a tile of products by their weights; score = product * factor. If the tops move, rescale(decay) must
   // bring earlier results along. Most tiles leave the tops where they are, and run straight through with one vote.
@@ -35,7 +35,7 @@ struct Softmax {
       unusual |= outgrows_top(r) | (fabsf(top[r]) >= LARGE);
       // A slope near zero does not take even the lowest product to a weight of zero.
       const bool can_hide = fmaf(product<INTEGERS>(LOWEST), slope[r], offset[r]) < -160;
-      if (SUMS) general |= holes & (mask.shown[r] != 0) & !can_hide;
+      if (ADDS) general |= holes & (mask.shown[r] != 0) & !can_hide;
     }
     if (__builtin_expect(any_lane(unusual | general), false)) {
       const float earlier[2] = {top[0], top[1]};
@@ -66,9 +66,10 @@ struct Softmax {
       }
       const float decay[2] = {decay_since(0, earlier[0]), decay_since(1, earlier[1])};
       sum[0] *= decay[0], sum[1] *= decay[1];
+      if (UNROUNDED) unrounded[0] *= decay[0], unrounded[1] *= decay[1];
       rescale(decay);
     }
-    if (SUMS && holes) {
+    if (ADDS && holes) {
       hide<LOWEST>(tile, mask.shown);
       UNROLL for (int r = 0; r < 2; ++r) {
         if (mask.shown[r] == 0) slope[r] = 1, offset[r] = -infinity();
@@ -77,14 +78,15 @@ struct Softmax {
     UNROLL for (int i = 0; i < SCORES; ++i) {
       const int r = row_of(i);
       float weight = fast_exp2(fmaf(product<INTEGERS>(tile[i]), slope[r], offset[r]));
+      if (UNROUNDED) unrounded[r] += weight;
       if (SUMS && WEIGHT == Dtype::e4m3) weight = nearest_e4m3(weight);
       // With no chain through the loop, ptxas makes all the conversions before the first exponential instead of in
       // the gaps between them.
       if (SUMS) sum[r] += weight;
-      else if (i % 4 == 0) sum[0] += weight;
+      else if (!UNROUNDED && i % 4 == 0) sum[0] += weight;
       tile[i] = __float_as_uint(weight);
     }
-    return !SUMS && holes;
+    return !ADDS && holes;
   }
 
   // The weights as the A operand of their product with V. In FP8 this is where KEY_ORDER comes from.
@@ -102,7 +104,7 @@ struct Softmax {
 
   // FP8 weights that nothing has summed yet are cleared four at a time.
   static DEVICE void clear_holes(u32 (&words)[WEIGHT_WORDS], const u32 (&shown)[2]) {
-    if constexpr (!SUMS) {
+    if constexpr (!ADDS) {
       UNROLL for (int w = 0; w < WEIGHT_WORDS; ++w) words[w] &= bytes_from_bits(shown[w % 2] >> w / 2 * 4);
     }
   }
@@ -116,6 +118,7 @@ struct Softmax {
   }
 
  private:
+  static constexpr bool ADDS = SUMS || UNROUNDED;  // so holes have to be cleared before the weights are made
   // Integer products are replaced by integers, in these units.
   static constexpr float FIXED_ONE = INTEGERS ? 0x1p15f : 1;
   static constexpr u32 LOWEST = INTEGERS ? 0x80000000 : MINUS_INFINITY;  // of all products

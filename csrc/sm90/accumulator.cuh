@@ -13,7 +13,7 @@ struct Accumulator {
   static constexpr bool FP8 = Shared::FP8_VALUES;
   static constexpr bool SOFTMAX_SUMS = !FP8 || C::dropout;  // the tensor cores see only the weights that dropout keeps
   static constexpr bool INTEGER_SCORES = C::score_type == Dtype::int8 && !C::softcap && !C::alibi;
-  using RowSoftmax = Softmax<C::keys, INTEGER_SCORES, C::value_type, SOFTMAX_SUMS>;
+  using RowSoftmax = Softmax<C::keys, INTEGER_SCORES, C::value_type, SOFTMAX_SUMS, C::unrounded_sums>;
   static constexpr int CHANNELS = C::value_dim / 2, COLUMNS = C::value_dim + (FP8 ? 8 : 0);
   static constexpr int STEPS = RowSoftmax::WEIGHT_WORDS / 4, FLUSH_TILES = C::flush_keys / C::keys;
 

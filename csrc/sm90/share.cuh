@@ -121,10 +121,11 @@ struct Share {
         const float removed = C::quantized_keys && !C::softcap ? mean_score(r) : 0;
         float lse = empty[r] ? -infinity() : softmax.log_sum_exp(r, weights.all[r]) + removed;
         if (p.terms.sinks) gain[r] = add_sink(lse, p.terms.sinks[work.head]);
+        const float total = C::unrounded_sums ? sum_over<4>(softmax.unrounded[r]) : weights.all[r];
         if (!p.lse || row + 8 * r >= span.rows || quad_lane() > 0) continue;
         p.lse[row_index(r)] = lse;
         if (!p.remainder) continue;
-        float rest = softmax.log_sum_exp(r, weights.all[r], lse - removed);
+        float rest = softmax.log_sum_exp(r, total, lse - removed);
         if (p.terms.sinks) add_sink(rest, p.terms.sinks[work.head] - lse);
         p.remainder[row_index(r)] = empty[r] ? 0 : rest;
       }

@@ -167,12 +167,12 @@ def _staged_out(q: list[Tensor], k: list[Tensor], v: list[Tensor], out: Tensor, 
     return lse
 
 
-def _first_order(op: Any) -> Callable[..., Any]:
-    def kernel(*args: Any) -> Any:
+def _first_order(op: Any, run: Callable[..., Any]) -> Callable[..., Any]:
+    def kernel(keys: Any, *args: Any) -> Any:
         if needs_graph(args):
             return without_gradient(op, args, _NO_DOUBLE_BACKWARD)
         with below_autograd():
-            return op(*args)
+            return run(*args) if is_plain(keys) else op(*args)
 
     return kernel
 
@@ -183,7 +183,12 @@ implement("_forward_out", "Autograd", _forward_out)
 implement("_quantize", "Autograd", _quantize)
 implement("_staged", "Autograd", _staged)
 implement("_staged_out", "Autograd", _staged_out)
-implement("_backward", "Autograd", _first_order(inner.backward))
-implement("_backward_with_remainder", "Autograd", _first_order(inner.backward_with_remainder))
+implement("_backward", "Autograd", _first_order(inner.backward, inner.run_backward), with_keyset=True)
+implement(
+    "_backward_with_remainder",
+    "Autograd",
+    _first_order(inner.backward_with_remainder, inner.run_backward_with_remainder),
+    with_keyset=True,
+)
 hide_from_dynamo(_Attention.backward)
 hide_from_dynamo(_Inference.backward)

@@ -128,11 +128,11 @@ def _traced_staged_out(q: list[Tensor], k: list[Tensor], v: list[Tensor], out: T
     return empty_lse(call, tensors.q)
 
 
-def _backward(q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    return _backward_with_remainder(q, k, v, out, lse, None, *rest)
+def run_backward(q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    return run_backward_with_remainder(q, k, v, out, lse, None, *rest)
 
 
-def _backward_with_remainder(
+def run_backward_with_remainder(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -176,11 +176,11 @@ backward_with_remainder = _define(
     "_backward_with_remainder",
     f"Tensor out, Tensor lse, Tensor remainder, {_INCOMING}",
     _GRADIENTS,
-    _backward_with_remainder,
+    run_backward_with_remainder,
     fake.backward_with_remainder,
 )
 # For stored programs. It has to run the forward again.
-backward = _define("_backward", f"Tensor out, Tensor lse, {_INCOMING}", _GRADIENTS, _backward, fake.backward)
+backward = _define("_backward", f"Tensor out, Tensor lse, {_INCOMING}", _GRADIENTS, run_backward, fake.backward)
 quantize = opaque(
     "_quantize", f"(Tensor x, str role, {schema_of(StagingArguments._fields)}) -> Tensor[]", run_quantize, fake.quantize
 )

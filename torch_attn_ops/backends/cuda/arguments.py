@@ -3,6 +3,7 @@
 The format strings are `struct` codes for the structs of that name.
 """
 
+import functools
 import struct
 from collections.abc import Iterable
 
@@ -21,6 +22,7 @@ UNBOUNDED = 2**31 - 1
 
 _SCORES = struct.Struct(f"={2 * TOKENS}7if{4 * 'Q2q'}Q2f")
 _DROPOUT = struct.Struct("=QIf")
+_NO_DROPOUT = bytes(_DROPOUT.size)
 _CACHE = struct.Struct(f"={2 * ROWS}{TOKENS}5Qq{DIVISOR}5i")
 NO_CACHE = bytes(_CACHE.size)
 
@@ -56,6 +58,16 @@ def quantized(form: Iterable[Tensor] | None) -> list[int]:
 
 def scores(call: Call, tensors: Tensors) -> bytes:
     """A Problem and its Terms."""
+    return _scores(call, tensors) if call.options else _plain_scores(call)
+
+
+@functools.lru_cache(maxsize=1024)
+def _plain_scores(call: Call) -> bytes:
+    unused = torch.empty(0, device="meta")
+    return _scores(call, Tensors(unused, unused, unused))
+
+
+def _scores(call: Call, tensors: Tensors) -> bytes:
     softcap = bounded_softcap(call)
     return _SCORES.pack(
         *(pointer(tensors.cu_seqlens_q), pointer(tensors.seqused_q), call.batch, call.q_len),
@@ -69,6 +81,8 @@ def scores(call: Call, tensors: Tensors) -> bytes:
 
 
 def dropout(call: Call, tensors: Tensors) -> bytes:
+    if not call.dropout_p:
+        return _NO_DROPOUT
     return _DROPOUT.pack(pointer(tensors.seed), call.dropout_threshold << 16, 1 / (1 - call.dropout_p))
 
 

@@ -49,7 +49,8 @@ def forward(
     with driver.context(call.device.index):
         # The attention kernel may start before the quantization has ended, so all else that it needs comes first.
         mask = NO_MASK if tensors.attn_mask is None else summarize(tensors.attn_mask, device, stream)
-        plan = _plan(call, device, tensors.q.stride(), tensors.k.stride(), tensors.v.stride(), mask.kind)
+        strides = tensors.q.stride(), tensors.k.stride(), tensors.v.stride()
+        plan = _plan(call, device, *strides, mask.kind, remainder is not None)
         counter = torch.empty(1, dtype=torch.int32, device=call.device) if plan.needs_counter else None
         if counter is not None:
             driver.zero_word(counter.data_ptr(), stream)
@@ -66,24 +67,17 @@ def forward(
             0 if queries is None else queries.scale.data_ptr(),
             pointer(counter),
         )
-        options = _options(call, tensors) if call.options else _plain_options(call)
-        params += plan.schedule + options + mask.packed + cache
+        params += (
+            plan.schedule + arguments.scores(call, tensors) + arguments.dropout(call, tensors) + mask.packed + cache
+        )
         plan.kernel.launch(plan.blocks, params, stream, dependent=quantizes)
 
 
-def _options(call: Call, tensors: Tensors) -> bytes:
-    return arguments.scores(call, tensors) + arguments.dropout(call, tensors)
-
-
 @functools.lru_cache(maxsize=1024)
-def _plain_options(call: Call) -> bytes:
-    unused = torch.empty(0, device="meta")
-    return _options(call, Tensors(unused, unused, unused))
-
-
-@functools.lru_cache(maxsize=1024)
-def _plan(call: Call, device: Capabilities, q: Strides, k: Strides, v: Strides, mask: MaskKind) -> _Plan:
-    variant = forward_variant(call, mask)
+def _plan(
+    call: Call, device: Capabilities, q: Strides, k: Strides, v: Strides, mask: MaskKind, with_remainder: bool
+) -> _Plan:
+    variant = forward_variant(call, mask, with_remainder)
     kernel = load(variant, "attn_forward", device, 128 * (variant.groups + 1), variant.shared_bytes)
     order = schedule(call, device, variant)
     layouts, blocks = _layouts(call, variant, q, k, v), min(order.jobs, device.multiprocessors)

@@ -114,6 +114,7 @@ class Forward(Variant):
     keys: int
     totals_replace_queries: bool
     cache_type: Dtype = "none"  # of K and V in memory, if they lie in a KV cache
+    unrounded_sums: bool = False  # of FP8 weights, for the remainder
     flush_keys: int = 512  # that the FP8 accumulator adds before it moves to fp32
     shared_bytes: int = SHARED_BYTES
 
@@ -182,7 +183,7 @@ def bytes_of(dtype: Dtype) -> int:
     return next(known.itemsize for known, name in DTYPES.items() if name == dtype)
 
 
-def forward_variant(call: Call, mask: MaskKind) -> Forward:
+def forward_variant(call: Call, mask: MaskKind, with_remainder: bool = False) -> Forward:
     out = DTYPES[call.out_dtype]
     given, cache_type = (out, DTYPES[call.cache_dtype]) if isinstance(call, CacheCall) else (DTYPES[call.dtype], "none")
     score_type = given if call.precision == "exact" else _code_type(call)
@@ -217,6 +218,7 @@ def forward_variant(call: Call, mask: MaskKind) -> Forward:
         **mask._asdict(),
         **tiles._asdict(),
         cache_type=cache_type,
+        unrounded_sums=with_remainder and call.fp8_values,
     )
 
 
