@@ -18,9 +18,9 @@ def given(monkeypatch):
     """The arguments of the last call to a mock of a kernel back end, which passes the work on to `torch`."""
     given = SimpleNamespace()
 
-    def forward(call, device, tensors, out, lse):
+    def forward(call, device, tensors, out, lse, remainder):
         given.tensors, given.out = tensors, out
-        plain.forward(call, device, tensors, out, lse)
+        plain.forward(call, device, tensors, out, lse, remainder)
 
     def stage(staging, device, sources, form):
         given.sources = sources
