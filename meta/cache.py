@@ -17,6 +17,7 @@ of its queries or new keys turns at a position that the rotary's tables lack. No
 and the out and lse of all its queries are NaN.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ import torch
 from torch import Tensor
 
 from .call import Call
+from .rotary import Rotary
 
 
 class CacheTensors(NamedTuple):
@@ -81,3 +83,10 @@ class CacheCall(Call):
     def queries_advance(self) -> bool:
         """Whether a sequence's queries turn at consecutive positions, and not all at the first."""
         return self.is_causal or "window_size" in self.options
+
+
+@functools.lru_cache(maxsize=1024)
+def query_rotary(call: CacheCall) -> Rotary:
+    """What turns the queries. They come out in the output's dtype."""
+    sizes = call.batch, call.heads, call.q_len, call.head_dim, call.rotary_dim, call.rotary_positions
+    return Rotary(call.device, call.out_dtype, call.layout, *sizes, call.rotary_interleaved, False, call.backend)

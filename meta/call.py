@@ -33,6 +33,11 @@ def heads_first(layout: str, tensor: Tensor) -> Tensor:
     return tensor if layout == "HND" else tensor.transpose(1, 2)
 
 
+def whole_count(layout: str, batch: int, count: int) -> int:
+    """Over all sequences, of something that a dense tensor counts for each one."""
+    return count if layout == "packed" else batch * count
+
+
 class Staged(NamedTuple):
     """The inputs that came in their quantized forms. Their `data` also stands in for q, k or v in `Tensors`."""
 

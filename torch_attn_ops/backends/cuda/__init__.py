@@ -4,7 +4,7 @@ import torch
 
 from ...meta.backward import BackwardCall
 from ...meta.cache import CacheCall
-from ...meta.call import Call
+from ...meta.call import Call, whole_count
 from ...meta.checks import MAX_HEAD_DIM
 from ...meta.device import Capabilities
 from ...meta.rotary import Rotary
@@ -40,7 +40,7 @@ def refusals(call: Call, device: Capabilities) -> list[str]:
 
 def backward_refusals(call: BackwardCall, device: Capabilities) -> list[str]:
     reasons = _attention_refusals(call) + ["attn_mask needs a gradient"] * call.mask_gradient
-    keys = call.k_len * (1 if call.layout == "packed" else call.batch)
+    keys = whole_count(call.layout, call.batch, call.k_len)
     if (tiles := call.heads * (keys // GROUP_ROWS + 2 * call.batch + 4)) > MAX_LENGTH:
         reasons.append(f"the heads and sequences make {tiles} tiles of keys, over the limit of {MAX_LENGTH}")
     return _on(device, reasons)
@@ -49,7 +49,7 @@ def backward_refusals(call: BackwardCall, device: Capabilities) -> list[str]:
 def cache_refusals(call: CacheCall, device: Capabilities) -> list[str]:
     reasons = _attention_refusals(call, 16 // min(call.cache_dtype.itemsize, 2), MAX_HEAD_DIM)
     layouts = (call.layout, call.q_len * call.heads), (call.new_layout, call.new_len)
-    if (rows := max(count * (1 if layout == "packed" else call.batch) for layout, count in layouts)) > MAX_LENGTH:
+    if (rows := max(whole_count(layout, call.batch, count) for layout, count in layouts)) > MAX_LENGTH:
         reasons.append(f"there are {rows} rows of queries or new keys, over the limit of {MAX_LENGTH}")
     return _on(device, reasons + _turning_refusals(call.rotary_dim))
 
@@ -60,7 +60,7 @@ def staging_refusals(staging: Staging, device: Capabilities) -> list[str]:
 
 
 def rotary_refusals(rotary: Rotary, device: Capabilities) -> list[str]:
-    tokens = rotary.tokens * (1 if rotary.layout == "packed" else rotary.batch)
+    tokens = whole_count(rotary.layout, rotary.batch, rotary.tokens)
     reasons = _tensor_refusals(rotary.dtype, [rotary.dim], widest=MAX_HEAD_DIM) + length_refusals(tokens)
     return _on(device, reasons + _turning_refusals(rotary.rotary_dim))
 
@@ -70,7 +70,7 @@ def _attention_refusals(call: Call, multiple: int = 8, widest: int = WIDEST_HEAD
     reasons += length_refusals(call.q_len, call.k_len)
     if abs(call.softmax_scale) > _LARGEST_SCALE:
         reasons.append(f"the scale is {call.scale}, which is over {_LARGEST_SCALE} in size")
-    queries = call.q_len * (1 if call.layout == "packed" else call.batch)
+    queries = whole_count(call.layout, call.batch, call.q_len)
     if (tiles := call.heads * (queries // GROUP_ROWS + call.batch + 2)) > MAX_LENGTH:
         reasons.append(f"the heads and sequences make {tiles} tiles of queries, over the limit of {MAX_LENGTH}")
     return reasons

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ...jit import driver
-from ...meta.cache import CacheCall, CacheTensors
+from ...meta.cache import CacheCall, CacheTensors, query_rotary
+from ...meta.call import whole_count
 from ...meta.device import Capabilities
 from ...meta.rotary import Rotary, RotaryTensors
 from . import arguments
@@ -21,7 +22,7 @@ _TURNING = struct.Struct(f"=2Q2q2if4x{2 * ROWS}{TOKENS}Q3i4x")
 
 def append(call: CacheCall, device: Capabilities, tensors: CacheTensors, head: bytes, turned: Tensor | None) -> None:
     """Store whichever of k and v is given, and turn q if there is a place for it. `head` starts AppendParams."""
-    rotary, turning, table = _rotary_of(call), bytes(_TURNING.size), None
+    rotary, turning, table = query_rotary(call), bytes(_TURNING.size), None
     if call.rotary_dim and tensors.rotary_cos is not None and tensors.rotary_sin is not None:
         angles = tensors.rotary_cos, tensors.rotary_sin, tensors.rotary_seqlens, tensors.cu_seqlens_q
         turning = _turning(rotary, RotaryTensors(tensors.q, *angles), turned, call.queries_advance)
@@ -29,7 +30,7 @@ def append(call: CacheCall, device: Capabilities, tensors: CacheTensors, head: b
     variant = append_variant(rotary, table, call.new_dtype, call.cache_dtype)
     blocks, stream = _blocks(turned), arguments.current_stream(call.device)
     if tensors.k is not None or tensors.v is not None:
-        blocks += call.new_len * (1 if call.new_layout == "packed" else call.batch)
+        blocks += whole_count(call.new_layout, call.batch, call.new_len)
         new = _NEW.pack(*rows_in(call.new_layout, tensors.k), *rows_in(call.new_layout, tensors.v))
         load(variant, "attn_append", device, _THREADS).launch(blocks, head + new + turning, stream, dependent=True)
     else:
@@ -49,13 +50,6 @@ def turn(rotary: Rotary, device: Capabilities, tensors: RotaryTensors, out: Tens
 def append_variant(rotary: Rotary, table: torch.dtype | None, new: torch.dtype, cache: torch.dtype) -> Append:
     interleaved = table is not None and rotary.interleaved
     return Append(DTYPES[rotary.dtype], DTYPES[new], DTYPES[cache], DTYPES[table] if table else "none", interleaved)
-
-
-@functools.lru_cache(maxsize=1024)
-def _rotary_of(call: CacheCall) -> Rotary:
-    """That of the queries."""
-    sizes = call.batch, call.heads, call.q_len, call.head_dim, call.rotary_dim, call.rotary_positions
-    return Rotary(call.device, call.out_dtype, call.layout, *sizes, call.rotary_interleaved, False, call.backend)
 
 
 def _blocks(out: Tensor | None) -> int:

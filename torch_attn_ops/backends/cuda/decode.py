@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...jit.driver import Kernel
 from ...meta.cache import CacheCall
+from ...meta.call import whole_count
 from ...meta.device import Capabilities
 from . import arguments
 from .arguments import DIVISOR, ROWS, divisor, pointer, rows_in
@@ -60,7 +61,7 @@ def decode(
 def _plan(call: CacheCall, device: Capabilities, follows_append: bool) -> _Plan:
     variant = decode_variant(call)
     tile_rows, group = WARP_ROWS * variant.row_warps, call.heads // call.kv_heads
-    tokens = call.q_len * (1 if call.layout == "packed" else call.batch)
+    tokens = whole_count(call.layout, call.batch, call.q_len)
     stints = max(min(call.batch, tokens), tokens * group // tile_rows)  # if lengths are even
     # With num_splits=1, spare workers make it likelier that each stint has one to itself.
     splits = call.num_splits if call.num_splits > 1 else call.k_len // TILE_KEYS + 2

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...meta.call import in_order
+from ...meta.call import in_order, whole_count
 from .memory import Strided
 from .sequences import Lengths, nearest, owners, span_of
 
@@ -34,7 +34,7 @@ def per_head(numbers: Tensor | None) -> Strided | None:
 
 def row_blocks(layout: str, batch: int, heads: int, tokens: int, rows: int) -> int:
     """The number of blocks that `rows_of` deals a tensor into."""
-    return -(-(1 if layout == "packed" else batch) * tokens * heads // rows)
+    return -(-whole_count(layout, batch, tokens) * heads // rows)
 
 
 @triton.jit

@@ -7,9 +7,9 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from ....meta.cache import CacheCall, CacheTensors
+from ....meta.cache import CacheCall, CacheTensors, query_rotary
 from ....meta.device import Capabilities
-from ....meta.rotary import Rotary, RotaryTensors
+from ....meta.rotary import RotaryTensors
 from ...limits import MAX_LENGTH
 from ..bounds import window
 from ..config import Config, Traits, configure, weight_shift
@@ -133,10 +133,8 @@ def _turned_queries(call: CacheCall, device: Capabilities, tensors: CacheTensors
     if cos is None or sin is None or not call.rotary_dim:
         return q
     turned = q.new_empty((*q.shape[:-1], -(-call.head_dim // 16) * 16), dtype=call.out_dtype)  # with aligned rows
-    sizes = call.batch, call.heads, call.q_len, call.head_dim, call.rotary_dim, call.rotary_positions
-    rotary = Rotary(call.device, call.dtype, call.layout, *sizes, call.rotary_interleaved, False, call.backend)
     sources = RotaryTensors(q, cos, sin, tensors.rotary_seqlens, tensors.cu_seqlens_q)
-    turn_tokens(rotary, device, sources, turned, call.queries_advance)
+    turn_tokens(query_rotary(call), device, sources, turned, call.queries_advance)
     return turned
 
 
