@@ -6,6 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from .. import ops
+from ..meta.arguments import Arguments
+from ..meta.checks import check_choice, check_values
 from ..ops.options import Fp8Options, Options, SageOptions
 
 _KEYWORDS = {
@@ -13,6 +15,8 @@ _KEYWORDS = {
     "flash": tuple(Options.__annotations__),
     "fp8": tuple(Fp8Options.__annotations__),
 }
+_WORDS = ("precision", "backend", "tensor_layout", "align")
+_NUMBERS = ("dropout_p", "scale", "softcap", "window_size")
 
 
 def check_route(op: str, options: Mapping[str, Any], decided: Collection[str] = ()) -> None:
@@ -24,6 +28,10 @@ def check_route(op: str, options: Mapping[str, Any], decided: Collection[str] = 
             raise TypeError(f"{op} has no option {name!r}")
         if name in decided:
             raise ValueError(f"{name} cannot be given here, because the model's own call decides it")
+        if name in _WORDS:
+            check_choice(name, options[name])
+        elif name in _NUMBERS:
+            check_values({**Arguments._field_defaults, name: options[name]})
 
 
 def attend(op: str, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:

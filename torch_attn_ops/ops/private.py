@@ -175,3 +175,25 @@ def hides_its_base(tensor: Tensor) -> bool:
     base = functional_base(tensor)
     unknown = [step for step in steps(tensor if base is None else base) if not step.startswith(("detach", "alias"))]
     return bool(unknown) or any(step.startswith("view_dtype") for step in steps(tensor))
+
+
+def jagged_like(nested: Any, values: Tensor) -> Tensor:
+    """A jagged tensor with another's sequences. Its known bounds on their lengths decide how far it is padded."""
+    return torch.nested.nested_tensor_from_jagged(
+        values, nested.offsets(), nested.lengths(), 1, nested._maybe_min_seqlen, nested._maybe_max_seqlen
+    )
+
+
+def function_modes() -> list[Any]:
+    """This thread's torch function modes, outermost first."""
+    return [torch._C._get_function_stack_at(at) for at in range(torch._C._len_torch_function_stack())]  # type: ignore[attr-defined]
+
+
+def without_torch_function_check(function: Any) -> Callable[..., Any]:
+    """A twin of one of `torch.nn.functional`'s that runs its body under a mode, and does not hand itself to the mode.
+
+    The twin's globals have no `__name__`, or Dynamo would look them up in that module.
+    """
+    names = {name: value for name, value in function.__globals__.items() if name != "__name__"}
+    names["has_torch_function"] = lambda tensors: False
+    return type(function)(function.__code__, names, function.__name__, function.__defaults__)  # type: ignore[no-any-return]
