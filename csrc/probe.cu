@@ -3,4 +3,4 @@ struct ProbeParams {
   int* runs;
 };
 
-extern "C" __global__ void attn_probe(const ProbeParams p) { ++*p.runs; }
+extern "C" __global__ void NAMED(attn_probe)(const ProbeParams p) { ++*p.runs; }

@@ -199,7 +199,7 @@ def report(*variant):
 
 def cache_report(arch, dims, dtype, features, q_len):
     kernels, longer = (compile_cache_call(arch, dims, dtype, features, q_len, k_len) for k_len in (1024, 4099))
-    (attend,) = (kernel for kernel in kernels if kernel.name == "attend")
+    (attend,) = (kernel for kernel in kernels if kernel.name.startswith("attn_decode"))
     return {
         "shared": max(kernel.metadata.shared for kernel in kernels),
         "serialized": is_serialized(attend),
@@ -211,7 +211,7 @@ def cache_report(arch, dims, dtype, features, q_len):
 
 def backward_report(arch, precision, dims, dtype, features):
     kernels, others = (compile_backward(arch, precision, dims, dtype, features, *n) for n in ((304, 304), (16, 4096)))
-    loops = [kernel for kernel in kernels if kernel.name == "attention_backward"][1:3]  # for keys and for queries
+    loops = [kernel for kernel in kernels if kernel.name.startswith("attn_backward_triton")]  # for keys, for queries
     return {
         "shared": max(kernel.metadata.shared for kernel in kernels),
         "serialized": any(map(is_serialized, loops)),

@@ -21,7 +21,8 @@ DEVICE u32 deal(u32 adjacent) {
   return own;
 }
 
-extern "C" __global__ void __launch_bounds__(4 * MASK_ROWS) attn_summarize_mask(const __grid_constant__ Mask mask) {
+extern "C" __global__ void __launch_bounds__(4 * MASK_ROWS)
+NAMED(attn_summarize_mask)(const __grid_constant__ Mask mask) {
   const u32 tile = blockIdx.x % mask.tiles(), run = blockIdx.x / mask.tiles() % mask.runs();
   const u32 plane = blockIdx.x / mask.tiles() / mask.runs();
   const int row = run * MASK_ROWS + threadIdx.x / 4, first_key = tile * MASK_KEYS + threadIdx.x % 4 * ENTRIES;

@@ -49,7 +49,7 @@ DEVICE void store_token(const AppendParams& p, Token token) {
 }
 
 // There is a block for each new token. Any further ones turn the queries.
-extern "C" __global__ void __launch_bounds__(THREADS) attn_append(const __grid_constant__ AppendParams p) {
+extern "C" __global__ void __launch_bounds__(THREADS) NAMED(attn_append)(const __grid_constant__ AppendParams p) {
   await_previous_grid(), let_next_grid_start();
   const u64 tokens = p.cache.new_keys.count();
   if (blockIdx.x >= tokens) return p.queries.run((blockIdx.x - tokens) * THREADS + threadIdx.x);
@@ -57,7 +57,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) attn_append(const __grid_c
   if (token.is_used) store_token(p, token);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) attn_rotary(const __grid_constant__ Turning p) {
+extern "C" __global__ void __launch_bounds__(THREADS) NAMED(attn_rotary)(const __grid_constant__ Turning p) {
   await_previous_grid(), let_next_grid_start();
   p.run(u64(blockIdx.x) * THREADS + threadIdx.x);
 }

@@ -210,7 +210,7 @@ DEVICE void warm_up(const DecodeParams& p, u32 worker, int kv_head) {
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, Config::blocks)
-attn_decode(const __grid_constant__ DecodeParams p) {
+NAMED(attn_decode)(const __grid_constant__ DecodeParams p) {
   extern __shared__ __align__(1024) char memory[];
   static_assert(sizeof(DecodeStorage) <= Config::shared_bytes + !Config::qv * sizeof(DecodeStorage::value_queries));
   auto& shared = *reinterpret_cast<DecodeStorage*>(memory);

@@ -84,7 +84,8 @@ DEVICE void merge(const DecodeParams& p, Token token, u32 index) {
 }
 
 // The decoding kernel lets this one start only once all that the call was given is there to be read.
-extern "C" __global__ void __launch_bounds__(MERGE_THREADS, 3) attn_merge(const __grid_constant__ DecodeParams p) {
+extern "C" __global__ void __launch_bounds__(MERGE_THREADS, 3)
+NAMED(attn_merge)(const __grid_constant__ DecodeParams p) {
   const Token token = p.problem.queries.token(blockIdx.x / p.token_blocks);
   if (token.is_used && p.problem.queries.whole(token.sequence).length >= p.cache.long_queries) {
     return await_previous_grid();

@@ -149,7 +149,8 @@ DEVICE void describe(const PassParams& p, const Run& run, const Row (&rows)[2], 
   }
 }
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS) attn_backward_prepare(const __grid_constant__ PassParams p) {
+extern "C" __global__ void __launch_bounds__(32 * WARPS)
+NAMED(attn_backward_prepare)(const __grid_constant__ PassParams p) {
   if (blockIdx.x == 0 && threadIdx.x == 0) *p.jobs_taken = 0;
   const Run run{p};
   if (!run.exists()) return;
@@ -173,7 +174,8 @@ DEVICE void add_mean(const Run& run, const RunFacts<true>& facts, int i, int cha
 }
 
 // A thread turns eight words of each part into 16 channels of two rows.
-extern "C" __global__ void __launch_bounds__(32 * WARPS) attn_backward_finish(const __grid_constant__ PassParams p) {
+extern "C" __global__ void __launch_bounds__(32 * WARPS)
+NAMED(attn_backward_finish)(const __grid_constant__ PassParams p) {
   const Run run{p};
   if (!run.exists()) return;
   const int t = lane() % 4, warp = lane() / 4 % 4, half = lane() / 16;

@@ -12,7 +12,7 @@ constexpr int TALLYING_BLOCKS = PREPARES ? 2 : WIDTH > 128 ? 3 : 4;
 constexpr int ROUNDING_BLOCKS = WIDTH > 128 ? 1 : PREPARES ? 2 : WIDTH == 128 ? 3 : 4;
 
 extern "C" __global__ void __launch_bounds__(THREADS, TALLYING_BLOCKS)
-attn_statistics(const __grid_constant__ QuantizeParams p) {
+NAMED(attn_statistics)(const __grid_constant__ QuantizeParams p) {
   let_next_grid_start();
   const Part part(p, blockIdx.x, p.chunk_slots);
   if (part.span.length == 0 || part.index >= part.chunks()) return;
@@ -132,7 +132,7 @@ DEVICE void quantize_block(const QuantizeParams& p, const Part& part) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, ROUNDING_BLOCKS)
-attn_quantize(const __grid_constant__ QuantizeParams p) {
+NAMED(attn_quantize)(const __grid_constant__ QuantizeParams p) {
   // Backwards, to meet what the first pass left in L2.
   const Part part(p, gridDim.x - 1 - blockIdx.x, p.block_slots);
   if (part.of_values) {

@@ -157,7 +157,7 @@ DEVICE void compute(const ForwardParams& p, Storage<C>& shared, int group) {
 }
 
 extern "C" __global__ void __launch_bounds__(GROUP_THREADS * (Config::groups + 1), 1)
-attn_forward(const __grid_constant__ ForwardParams p) {
+NAMED(attn_forward)(const __grid_constant__ ForwardParams p) {
   extern __shared__ __align__(1024) char memory[];
   static_assert(sizeof(Storage<Config>) <= Config::shared_bytes);
   auto& shared = *reinterpret_cast<Storage<Config>*>(memory);

@@ -195,7 +195,7 @@ DEVICE void compute(const BackwardParams& p, Storage& shared, int group) {
 }
 
 extern "C" __global__ void __launch_bounds__(GROUP_THREADS * (GROUPS + 1), 1)
-attn_backward(const __grid_constant__ BackwardParams p) {
+NAMED(attn_backward)(const __grid_constant__ BackwardParams p) {
   extern __shared__ __align__(1024) char memory[];
   static_assert(sizeof(Storage) <= Config::shared_bytes);
   auto& shared = *reinterpret_cast<Storage*>(memory);

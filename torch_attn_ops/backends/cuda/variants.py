@@ -39,12 +39,22 @@ class Variant:
 
     file: ClassVar[str]
 
+    @property
+    def label(self) -> tuple[str, ...]:
+        """What tells this variant's kernels from another's in a profile."""
+        return ()
+
+    def suffix(self, arch: int) -> str:
+        """What `NAMED` in csrc/ adds to a kernel's job."""
+        return "_".join(("", f"sm{arch}", *self.label))
+
     def program(self, arch: int) -> Program:
         constants = "".join(
             f"  static constexpr auto {name} = {f'Dtype::{value}' if isinstance(value, str) else str(value).lower()};\n"
             for name, value in dataclasses.asdict(self).items()
         )
-        source = f'#include "ptx/types.cuh"\nstruct Config {{\n{constants}}};\n#include "{self.file}"\n'
+        naming = f"#define NAMED(job) job##{self.suffix(arch)}\n"
+        source = f'#include "ptx/types.cuh"\n{naming}struct Config {{\n{constants}}};\n#include "{self.file}"\n'
         return Program(Path(self.file).stem, source, _sources(), f"sm_{arch}{'a' if arch == 90 else ''}")
 
 
@@ -58,6 +68,10 @@ class Summarize(Variant):
     file = "attention/summarize.cu"
 
     mask_type: Dtype
+
+    @property
+    def label(self) -> tuple[str, ...]:
+        return (self.mask_type,)
 
 
 @dataclass(frozen=True)
@@ -75,6 +89,11 @@ class Quantize(Variant):
     rotary: bool = False
     interleaved: bool = False
     most_chunks: int = 16  # that the first pass cuts a head into; every block of the second reads them all
+
+    @property
+    def label(self) -> tuple[str, ...]:
+        keys = ("q" if self.queries else "k", self.code_type) if self.key_width else ()
+        return *keys, *(("v", "e4m3") if self.value_width else ()), self.dtype
 
 
 class MaskKind(NamedTuple):
@@ -118,6 +137,14 @@ class Forward(Variant):
     flush_keys: int = 512  # that the FP8 accumulator adds before it moves to fp32
     shared_bytes: int = SHARED_BYTES
 
+    @property
+    def label(self) -> tuple[str, ...]:
+        dims = _dims(self.head_dim, self.value_dim)
+        if self.cache_type != "none":
+            return "exact", self.dtype, *dims, "cache", self.cache_type
+        quantized = {"int8": "int8_fp8" if self.value_type == "e4m3" else "int8", "e4m3": "fp8"}
+        return quantized.get(self.score_type, "exact"), self.dtype, *dims
+
 
 @dataclass(frozen=True)
 class GradientPasses(Variant):
@@ -131,6 +158,10 @@ class GradientPasses(Variant):
     packed: bool
     softcap: bool
     dropout: bool
+
+    @property
+    def label(self) -> tuple[str, ...]:
+        return "fp8" if self.fp8 else "exact", self.dtype, *_dims(self.head_dim, self.value_dim)
 
 
 @dataclass(frozen=True)
@@ -167,6 +198,10 @@ class Decode(Variant):
     blocks: int
     shared_bytes: int
 
+    @property
+    def label(self) -> tuple[str, ...]:
+        return "exact", self.dtype, *_dims(self.head_dim, self.value_dim), "cache", self.cache_type
+
 
 @dataclass(frozen=True)
 class Append(Variant):
@@ -177,6 +212,14 @@ class Append(Variant):
     cache_type: Dtype
     table_type: Dtype  # of cos and sin; "none" without a rotary
     interleaved: bool
+
+    @property
+    def label(self) -> tuple[str, ...]:
+        return (self.dtype,)
+
+
+def _dims(head_dim: int, value_dim: int) -> tuple[str, ...]:
+    return (f"d{head_dim}",) if head_dim == value_dim else (f"d{head_dim}", f"dv{value_dim}")
 
 
 def bytes_of(dtype: Dtype) -> int:
@@ -269,7 +312,7 @@ def load(variant: Variant, name: str, device: Capabilities, threads: int, shared
     assert device.arch is not None
     cubin = _cubin(variant, device.arch)
     with context(device.device.index):
-        return Kernel(cubin, name, threads, shared_bytes)
+        return Kernel(cubin, name + variant.suffix(device.arch), threads, shared_bytes)
 
 
 @functools.cache

@@ -9,6 +9,7 @@ from .dropout import Dropout
 from .formats import KEY_BLOCK, nan_unless_finite
 from .masks import Mask, list_of, listed_before, listed_tile
 from .memory import Head, Stream, Strided, load_channels, load_tile, store_tile
+from .names import forward_name
 from .queries import Parts, quantize_rows, times_mean
 from .sequences import Lengths, nearest, span_of, tile_in_slot
 from .softmax import excess, exponents, log_sum, within_range
@@ -18,7 +19,7 @@ from .terms import Terms, join_sink, slope_of
 SIZES = ("batch", "heads", "kv_heads", "q_len", "k_len", "slots", "blocks", "left", "right", "bottom_right")
 
 
-@triton.jit(do_not_specialize=SIZES)
+@triton.jit(do_not_specialize=SIZES, repr=forward_name)
 def attention_forward(
     q: Strided,
     k: "Stream",

@@ -23,6 +23,7 @@ from .formats import (
     to_codes,
 )
 from .memory import Head, load_channels, store_channels
+from .names import named
 from .sequences import Lengths, find_sequence, span_of
 from .sources import read_part
 
@@ -104,7 +105,7 @@ def _weights(shares: "tl.tensor | None", chunk: Chunk, block: tl.tensor) -> tupl
     return exists[:, None], counts, share
 
 
-@triton.jit(do_not_specialize=SIZES)
+@triton.jit(do_not_specialize=SIZES, repr=named("statistics", "k", "v"))
 def measure_chunks(
     k: Rows,
     v: Rows,
@@ -147,7 +148,7 @@ def measure_chunks(
             tl.store(columns + HIGH * PITCH, high)
 
 
-@triton.jit(do_not_specialize=SIZES)
+@triton.jit(do_not_specialize=SIZES, repr=named("quantize", "k", "v"))
 def quantize_chunks(
     k: Rows,
     v: Rows,

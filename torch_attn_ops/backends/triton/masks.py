@@ -17,6 +17,7 @@ from ...meta.device import Capabilities
 from .bounds import Bounds
 from .launch import launch
 from .memory import Head, Strided, row_pointers
+from .names import named
 from .tiles import Tiles
 
 
@@ -92,7 +93,7 @@ def _load(
     return tl.load(rows + keys * mask.elements.key_stride, inside, other=0), inside
 
 
-@triton.jit(do_not_specialize=("heads", "q_len", "k_len"))
+@triton.jit(do_not_specialize=("heads", "q_len", "k_len"), repr=named("summarize_mask"))
 def list_tiles(
     mask: Mask,
     padded_bias: "tl.tensor | None",

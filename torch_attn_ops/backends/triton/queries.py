@@ -8,6 +8,7 @@ import triton.language as tl
 from ...meta.quantized import QuantizedQueries
 from .formats import ENTRY, code_scale, hadamard, in_key_order, key_slots, rotate, rotate_vector, to_codes
 from .memory import Channels, Head, load_channels
+from .names import named
 from .sources import Source, read_part
 
 Parts: TypeAlias = tl.tuple  # of a tile for each part of the channels
@@ -42,7 +43,7 @@ def times_mean(
     return product
 
 
-@triton.jit(do_not_specialize=("heads", "q_len"))
+@triton.jit(do_not_specialize=("heads", "q_len"), repr=named("quantize_q", "q"))
 def write_queries(
     q: Source, form: QuantizedQueries, heads: tl.tensor, q_len: tl.tensor, ROWS: tl.constexpr, cut: Channels
 ) -> None:

@@ -9,6 +9,7 @@ from ...meta.device import Capabilities
 from .e4m3 import as_bytes, narrow, widen
 from .launch import launch
 from .memory import Channels, Strided, channels
+from .names import named
 from .rows import laid_out, load_rows, row_blocks, rows_of, starts_of, store_rows
 from .sequences import Lengths
 from .sources import Rotary, load_partners, turned
@@ -55,7 +56,7 @@ def turned_rows(
     return turned(widen(tile, tl.float32), partners, rotary, cos, sin, wanted[:, None], column)
 
 
-@triton.jit(do_not_specialize=("batch", "heads", "tokens", "positions", "advance"))
+@triton.jit(do_not_specialize=("batch", "heads", "tokens", "positions", "advance"), repr=named("rotary", "out"))
 def turn_rows(
     x: Strided,
     out: Strided,

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from ..e4m3 import narrow, widen
 from ..memory import Channels, Strided
+from ..names import named
 from ..rotary import ROWS, turned_rows
 from ..rows import Rows, factor_of, load_rows, rows_of, starts_of, store_rows
 from ..sequences import Lengths
@@ -13,7 +14,7 @@ from .pages import Cache, Paging, pages_of, slots_of
 from .survey import ROW, SOUND, recorded
 
 
-@triton.jit(do_not_specialize=(*Paging._fields[1:], "batch", "kv_heads", "new_len"))
+@triton.jit(do_not_specialize=(*Paging._fields[1:], "batch", "kv_heads", "new_len"), repr=named("append", "k", "v"))
 def append(
     k: "Strided | None",
     v: "Strided | None",

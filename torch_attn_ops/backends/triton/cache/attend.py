@@ -12,6 +12,7 @@ from ..bounds import Bounds, KeyTiles, bounds_of, hide, key_tiles
 from ..config import Config
 from ..e4m3 import widen
 from ..memory import Channels, Strided
+from ..names import cache_name
 from ..products import add_product
 from ..queries import Parts
 from ..rows import Rows, factor_of, load_rows, starts_of
@@ -60,7 +61,7 @@ class Scoring(NamedTuple):
     weight_gain: tl.tensor  # for fp32 weights, in place of the shift of their exponents
 
 
-@triton.jit(do_not_specialize=SIZES)
+@triton.jit(do_not_specialize=SIZES, repr=cache_name)
 def attend(
     q: Strided,
     qv: "Strided | None",

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from ..memory import Channels, Strided
+from ..names import named
 from ..queries import Parts
 from ..rows import Rows, factor_of, rows_of, starts_of, store_rows
 from ..sequences import Lengths
@@ -68,7 +69,7 @@ def write_results(
     tl.store(starts_of(lse, rows.sequence, rows.head, rows.token), logs, wanted)
 
 
-@triton.jit(do_not_specialize=("lse_batch_stride", "batch", "heads", "kv_heads", "q_len"))
+@triton.jit(do_not_specialize=("lse_batch_stride", "batch", "heads", "kv_heads", "q_len"), repr=named("merge", "out"))
 def merge(
     partials: Strided,
     out: Strided,

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from ..names import named
 from ..sequences import Lengths, nearest, span_of
 
 # The records are int32 (FIELDS, batch + 1). meta/cache.py defines the terms.
@@ -81,7 +82,10 @@ def recorded(records: tl.tensor, FIELD: tl.constexpr, sequence: tl.tensor, batch
     return tl.load(field(records, FIELD, sequence, batch))
 
 
-@triton.jit(do_not_specialize=(*Sizes._fields, *Cutting._fields, "table_stride", "pages", "page_size"))
+@triton.jit(
+    do_not_specialize=(*Sizes._fields, *Cutting._fields, "table_stride", "pages", "page_size"),
+    repr=named("survey_cache"),
+)
 def survey(
     records: tl.tensor,
     given: Given,

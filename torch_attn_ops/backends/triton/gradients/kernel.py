@@ -7,6 +7,7 @@ from ..config import Config, Scales
 from ..dropout import Dropout
 from ..masks import Mask
 from ..memory import Stream, Strided
+from ..names import backward_name
 from ..sequences import Lengths, tile_in_slot
 from ..terms import Terms
 from .owners import sum_for_keys, sum_for_mask, sum_for_queries
@@ -17,7 +18,7 @@ from .tables import Tables
 SIZES = (*Problem._fields[2:], "own_batch", "own_heads", "slots", "last_heads")
 
 
-@triton.jit(do_not_specialize=SIZES)
+@triton.jit(do_not_specialize=SIZES, repr=backward_name)
 def attention_backward(
     target: "Operands | Strided | tl.tensor | None",
     results: "Results | None",
