@@ -3,11 +3,13 @@
 import contextlib
 import functools
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.compiler.config
+import torch.utils.checkpoint
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -111,6 +113,18 @@ def traced_footprint(tensor: Tensor) -> Footprint:
     return Footprint(tensor.untyped_storage()._cdata, offset * tensor.itemsize, tensor.itemsize, shape, strides)
 
 
+def export_as_general(size: int | torch.SymInt) -> None:
+    """Let export treat a derived size as it treats an input's: traced as if it were not 1, and run at 1 too.
+
+    Otherwise it asks whether each tensor of that size is contiguous, and keeps the example's answer as a guard.
+    """
+    if isinstance(size, torch.SymInt) and torch.compiler.is_exporting():
+        general: Any = size != 1
+        if general.node.expr.free_symbols:
+            sizes = general.node.shape_env
+            sizes.axioms.update(sizes.get_implications(general.node.expr))
+
+
 def keep_offsets_in_inductor() -> None:
     """Teach Inductor a view's symbolic storage offset, which it otherwise drops when an op writes to that view.
 
@@ -197,3 +211,43 @@ def without_torch_function_check(function: Any) -> Callable[..., Any]:
     names = {name: value for name, value in function.__globals__.items() if name != "__name__"}
     names["has_torch_function"] = lambda tensors: False
     return type(function)(function.__code__, names, function.__name__, function.__defaults__)  # type: ignore[no-any-return]
+
+
+def register_torch_dispatch_by_name(op: Any, module: str, name: str, rule: Callable[..., Any]) -> None:
+    """`torch.library.register_torch_dispatch` for a tensor subclass that may never be imported."""
+    rules: Any = torch._library.simple_registry.singleton.find(op.__qualname__).torch_dispatch_rules
+    find = rules.find
+    rules.find = lambda kind: find(kind) or (rule if kind is getattr(sys.modules.get(module), name, None) else None)
+
+
+def group_named(name: Any) -> Any:
+    """The process group that has this `group_name`, which is how an op's schema holds one."""
+    return torch.distributed.distributed_c10d._resolve_process_group(name)
+
+
+OP_TYPES = (torch._ops.OpOverloadPacket, torch._ops.OpOverload)
+
+
+def run_while_tracing(function: Callable[[], None]) -> Callable[[], None]:
+    """Dynamo then calls the function and does not trace it. `assume_constant_result` does this, but imports Dynamo."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def wrap_recomputation(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """From now on each `torch.utils.checkpoint`, as it runs its forward, has `wrap` replace what it will run again."""
+    frame: Any = torch.utils.checkpoint._CheckpointFrame
+    reentrant: Any = torch.utils.checkpoint.CheckpointFunction
+    start, forward = frame.__init__, reentrant.forward
+
+    @functools.wraps(start)
+    def wrapping_start(self: Any, recompute: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        start(self, wrap(recompute), *args, **kwargs)
+
+    @functools.wraps(forward)
+    def wrapping_forward(ctx: Any, *args: Any) -> Any:
+        results = forward(ctx, *args)
+        ctx.run_function = wrap(ctx.run_function)
+        return results
+
+    frame.__init__, reentrant.forward = wrapping_start, staticmethod(wrapping_forward)
