@@ -16,10 +16,10 @@ from rich.console import Console
 from torch import Tensor
 
 from .. import explain, sage
+from ..integrations._measuring import op_for
 from ..meta.call import PRECISIONS
 from . import environment, options, reference, shapes
 from .console import complain, indented, percent, progress_bar, reason, refuse, stderr, stdout, table
-from .precisions import op_for
 
 
 class Saved(NamedTuple):

@@ -4,6 +4,7 @@ import typer
 
 from .accuracy import accuracy
 from .bench import bench
+from .build import build
 from .demo import demo
 from .doctor import doctor
 
@@ -13,5 +14,5 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo, doctor, bench, accuracy):
+for command in (demo, doctor, bench, accuracy, build):
     app.command()(command)

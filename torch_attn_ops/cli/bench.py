@@ -93,10 +93,12 @@ def bench(
     if not (shape_names or with_overhead or case_names or decode_names or backward_names):
         shape_names = ["all"] if where.type == "cuda" else CPU_SHAPES
     chosen = _shapes(shape_names or [])
-    names = _named("--contenders", contender_names, list(contenders.CONTENDERS), {}) or contenders.defaults(where)
-    chosen_cases = _named("--cases", case_names, list(cases.CASES), cases.GROUPS)
-    chosen_rows = _named("--decode", decode_names, list(decode_rows.ROWS), decode_rows.GROUPS)
-    chosen_passes = _named("--backward", backward_names, backward_rows.NAMES, backward_rows.GROUPS)
+    names = options.named("--contenders", contender_names, list(contenders.CONTENDERS), {}) or contenders.defaults(
+        where
+    )
+    chosen_cases = options.named("--cases", case_names, list(cases.CASES), cases.GROUPS)
+    chosen_rows = options.named("--decode", decode_names, list(decode_rows.ROWS), decode_rows.GROUPS)
+    chosen_passes = options.named("--backward", backward_names, backward_rows.NAMES, backward_rows.GROUPS)
     if not 0 <= seconds < math.inf:
         refuse(f"--seconds is {seconds}; it must be finite and not negative")
     if plot is not None:
@@ -178,14 +180,6 @@ def _shapes(texts: list[str]) -> dict[str, shapes.Shape]:
         return {label: shapes.parse(label) for label in labels}
     except ValueError as error:
         refuse(str(error))
-
-
-def _named(option: str, texts: list[str] | None, known: list[str], groups: dict[str, list[str]]) -> list[str]:
-    words = [word.strip() for text in texts or [] for word in text.split(",")]
-    for word in words:
-        if word not in known and word not in groups:
-            refuse(f"{option} has {word!r}, which is not one of {', '.join([*known, *groups])}")
-    return list(dict.fromkeys(name for word in words for name in groups.get(word, [word])))
 
 
 def _check_plot(path: Path, chosen: dict[str, shapes.Shape]) -> None:

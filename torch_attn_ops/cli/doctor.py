@@ -10,11 +10,11 @@ import torch
 import typer
 
 from .. import explain, probe, sage
+from ..integrations._measuring import op_for
 from ..jit import cache, nvrtc
 from ..meta.call import BACKENDS, PRECISIONS
 from . import environment, reference
 from .console import percent, reason, stdout
-from .precisions import op_for
 from .shapes import Shape
 
 SHAPE = Shape(1, 4, 2, 200, 200, 64, is_causal=True)  # grouped heads, a whole tile of keys and a part of one

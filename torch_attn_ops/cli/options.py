@@ -27,3 +27,16 @@ def use_device(name: str | None) -> torch.device:
         refuse(f"--device is {name!r}, but torch sees {count} GPUs")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
+
+
+def words(texts: list[str] | None) -> list[str]:
+    """Of an option that may be repeated, and whose words are joined by commas."""
+    return [word.strip() for text in texts or [] for word in text.split(",")]
+
+
+def named(option: str, texts: list[str] | None, known: list[str], groups: dict[str, list[str]]) -> list[str]:
+    """The known names that an option lists, each once, with each group spelt out."""
+    for word in words(texts):
+        if word not in known and word not in groups:
+            refuse(f"{option} has {word!r}, which is not one of {', '.join([*known, *groups])}")
+    return list(dict.fromkeys(name for word in words(texts) for name in groups.get(word, [word])))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..backends.torch import dropout
+from ..integrations._measuring import relative_l1 as relative_l1
 
 BLOCK_SCORES = 1 << 24  # held at a time: 128 MB
 GRADIENTS = ("dq", "dk", "dv")
@@ -118,9 +119,3 @@ def turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 def evenly_spaced(length: int, most: int, device: torch.device) -> Tensor:
     """The indices at which a long output is checked, its first and last among them."""
     return torch.linspace(0, length - 1, min(most, length), dtype=torch.float64).long().to(device)
-
-
-def relative_l1(out: Tensor, expected: Tensor) -> float:
-    """sum|out - expected| / sum|expected|; zero where both are all zeros."""
-    difference = (out.double() - expected).abs().sum()
-    return 0.0 if difference == 0 else float(difference / expected.abs().sum())

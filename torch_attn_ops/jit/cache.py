@@ -23,33 +23,47 @@ def folder() -> Path:
 def write_fault() -> str | None:
     """Why new entries cannot be stored, or None if they can."""
     try:
-        folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=folder(), buffering=0) as file:
-            file.write(b"\0")
+        check_writable(folder())
     except OSError as error:
         return str(error)
     return None
 
 
+def check_writable(root: Path) -> None:
+    root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=root, buffering=0) as file:
+        file.write(b"\0")
+
+
 def cubin(program: nvrtc.Program) -> bytes:
     """The program's machine code. A missing or damaged entry is built again; one that cannot be stored is not kept."""
-    identity = json.dumps([program.source, dict(program.headers), program.flags, nvrtc.version()], sort_keys=True)
-    path = folder() / f"{program.name}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}.bin"
-    with contextlib.suppress(OSError):
-        entry = path.read_bytes()
-        digest, code = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
-        if hashlib.sha256(code).digest() == digest:
-            return code
-    code = nvrtc.compile_program(program).cubin
-    with contextlib.suppress(OSError):
-        _publish(path, hashlib.sha256(code).digest() + code)
+    path = folder() / entry_name(program)
+    if (code := read(path)) is None:
+        code = nvrtc.compile_program(program).cubin
+        with contextlib.suppress(OSError):
+            publish(path, code)
     return code
 
 
-def _publish(path: Path, entry: bytes) -> None:
+def entry_name(program: nvrtc.Program) -> str:
+    identity = json.dumps([program.source, dict(program.headers), program.flags, nvrtc.version()], sort_keys=True)
+    return f"{program.name}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}.bin"
+
+
+def read(path: Path) -> bytes | None:
+    """An entry's machine code; None if the entry is missing or damaged."""
+    try:
+        entry = path.read_bytes()
+    except OSError:
+        return None
+    digest, code = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
+    return code if hashlib.sha256(code).digest() == digest else None
+
+
+def publish(path: Path, code: bytes) -> None:
     """Renames the entry into place, so that racing and killed processes never leave half of one."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as drafts:
         draft = Path(drafts, path.name)
-        draft.write_bytes(entry)
+        draft.write_bytes(hashlib.sha256(code).digest() + code)
         draft.replace(path)

@@ -1,6 +1,8 @@
 """CUDA source to machine code. Needs no GPU and no toolkit."""
 
+import importlib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 from . import JitError, binding, checked
@@ -26,6 +28,14 @@ class Compiled(NamedTuple):
 
 def version() -> str:
     return ".".join(map(str, _release()))
+
+
+def libraries() -> list[str]:
+    """The files that another process has to load, in this order, to have this very compiler."""
+    major, minor = _release()
+    main = Path(importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib("nvrtc").abs_path)
+    builtins = f"libnvrtc-builtins.so.{major}.{minor}", f"nvrtc-builtins64_{major}{minor}.dll"  # opened by name alone
+    return [str(path) for path in (*map(main.with_name, builtins), main) if path.exists()]
 
 
 def _release() -> tuple[int, ...]:

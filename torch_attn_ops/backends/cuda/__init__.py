@@ -30,6 +30,7 @@ __all__ = [
     "use_cache",
 ]
 
+ARCHS = (90,)  # that there are kernels for
 _DTYPES = (torch.float16, torch.bfloat16, torch.float8_e4m3fn)
 _LARGEST_SCALE = 1e38  # it is multiplied by log2(e) in fp32
 
@@ -89,8 +90,8 @@ def _tensor_refusals(dtype: torch.dtype, dims: list[int], multiple: int = 8, wid
 def _on(device: Capabilities, reasons: list[str]) -> list[str]:
     if device.arch is None:
         return ["the device is not an NVIDIA GPU"]
-    if device.arch != 90:
-        reasons.append(f"the GPU is sm{device.arch}, not sm90")
+    if device.arch not in ARCHS:
+        reasons.append(f"the GPU is sm{device.arch}, not {' or '.join(f'sm{arch}' for arch in ARCHS)}")
     if device.nvrtc_fault is not None:
         reasons.append(device.nvrtc_fault)
     return reasons
