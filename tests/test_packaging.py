@@ -1,10 +1,10 @@
-"""What a user installs: the wheel, and the README's example."""
+"""What a user installs, from a wheel, an sdist or a git URL: it is whole, and works away from the checkout."""
 
+import os
 import re
 import shutil
 import subprocess
 import sys
-import tarfile
 import zipfile
 from pathlib import Path
 
@@ -14,6 +14,13 @@ import torch_attn_ops
 
 ROOT = Path(__file__).parent.parent
 LINKED = ("csrc", "meta")
+# `python -m torch_attn_ops`, which then says where each of its modules came from.
+COMMAND_LINE = """
+import atexit, runpy, sys
+ours = lambda: [module for name, module in sys.modules.items() if name.split(".")[0] == "torch_attn_ops"]
+atexit.register(lambda: print(*(f"module: {module.__file__}" for module in ours()), sep="\\n"))
+runpy.run_module("torch_attn_ops", run_name="__main__")
+"""
 
 
 def source_files():
@@ -27,43 +34,76 @@ def source_files():
     }
 
 
+def run(*command, folder, **variables):
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("GIT_", "TRITON_INTERP"))}
+    done = subprocess.run(command, cwd=folder, env=environment | variables, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def run_installed(site, *arguments):
+    output = run(sys.executable, "-c", COMMAND_LINE, *arguments, folder=site.parent, PYTHONPATH=str(site), COLUMNS="80")
+    modules = [Path(path) for path in re.findall(r"^module: (.*)$", output, re.MULTILINE)]
+    assert site / "torch_attn_ops" / "meta" / "call.py" in modules
+    assert [path for path in modules if not path.is_relative_to(site)] == []
+    return output
+
+
 def build(kind, folder):
-    script = f"from setuptools import build_meta; build_meta.build_{kind}('dist')"
-    subprocess.run([sys.executable, "-c", script], cwd=folder, check=True)
+    run(sys.executable, "-c", f"from setuptools import build_meta; build_meta.build_{kind}('dist')", folder=folder)
     (built,) = (folder / "dist").iterdir()
     return built
 
 
-@pytest.mark.parametrize("origin", ["clone", "clone without links", "sdist"])
-def test_wheel_is_pure_python_and_holds_every_source_file(tmp_path, origin):
+def git_url(folder):
+    if shutil.which("git") is None:
+        pytest.skip("needs git")
+    git = "git", "-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false"
+    for arguments in ["init"], ["add", "."], ["commit", "-m", "Everything"]:
+        run(*git, *arguments, folder=folder)
+    return f"git+{folder.as_uri()}"
+
+
+@pytest.fixture
+def clone(tmp_path):
     folder = tmp_path / "clone"
     for name in (*LINKED, "torch_attn_ops"):
         shutil.copytree(ROOT / name, folder / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, folder)
-    if origin == "clone without links":  # git then writes each link's target into a plain file
-        for name in LINKED:
-            (folder / "torch_attn_ops" / name).unlink()
-            (folder / "torch_attn_ops" / name).write_text(f"../{name}")
-    if origin == "sdist":
-        with tarfile.open(build("sdist", folder)) as sdist:
-            sdist.extraction_filter = getattr(tarfile, "data_filter", None)  # Python has it from 3.10.12
-            sdist.extractall(tmp_path / "unpacked")
-        (folder,) = (tmp_path / "unpacked").iterdir()
+    return folder
 
-    wheel = build("wheel", folder)
+
+def test_the_wheel_is_small_pure_python_and_whole_even_from_a_clone_without_links(clone):
+    for name in LINKED:  # git then writes each link's target into a plain file
+        (clone / "torch_attn_ops" / name).unlink()
+        (clone / "torch_attn_ops" / name).write_text(f"../{name}")
+
+    wheel = build("wheel", clone)
 
     assert wheel.name == f"torch_attn_ops-{torch_attn_ops.__version__}-py3-none-any.whl"
+    assert wheel.stat().st_size < 1_000_000
     with zipfile.ZipFile(wheel) as archive:
         names = set(archive.namelist())
-    assert {name for name in names if ".dist-info/" not in name} == source_files()
-    assert {Path(name).suffix for name in names} >= {".py", ".cu", ".cuh", ".typed"}
+    ours = {name for name in names if ".dist-info/" not in name}
+    assert ours == source_files()
+    assert {Path(name).suffix for name in ours} == {".py", ".cu", ".cuh", ".typed"}
     assert any(name.endswith("/LICENSE") for name in names)
 
 
-def test_readme_example_runs(capsys):
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)
-    scope = {}
-    exec(example, scope)
-    assert scope["out"].shape == scope["q"].shape
-    assert "back end" in capsys.readouterr().out
+@pytest.mark.parametrize("origin", ["wheel", "sdist", "git"])
+def test_the_demo_runs_from_an_installed_copy(tmp_path, clone, origin):
+    site, requirement = tmp_path / "site packages", git_url(clone) if origin == "git" else build(origin, clone)
+    offline = "--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir", "--disable-pip-version-check"
+    run(
+        sys.executable, "-m", "pip", "install", *offline, "--no-compile", "--target", site, requirement, folder=tmp_path
+    )
+    clone.rename(tmp_path / "gone")
+
+    installed = (path for path in (site / "torch_attn_ops").rglob("*") if path.is_file())
+    assert {path.relative_to(site).as_posix() for path in installed} == source_files()
+    demo = run_installed(site, "demo", "--device", "cpu", "--tokens", "64")
+    assert re.findall(r"^(\w+).* torch +int8 +[01]\.\d+%", demo, re.MULTILINE) == ["eager", "compiled", "exported"]
+    if origin == "wheel" and sys.platform != "darwin":  # a demo on the CPU reads no CUDA source
+        one_call = "--dtypes=float16", "--head-sizes=64", "--precisions=exact", "--passes=forward", "--options=plain"
+        assert "Compiled 2 " in run_installed(site, "build", *one_call, "--cache", "kernels")
