@@ -3,14 +3,18 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch.nn.functional import pad
 
+from .. import ops
+from ..ops.options import Fp8Options, SageOptions
 from ._hosts import require
 from ._route import attend, check_route
+from ._sdpa_arguments import DECIDED
 
 __all__ = ["register"]
-
-_DECIDED = ("attn_mask", "dropout_p", "is_causal", "scale", "tensor_layout", "align", "cu_seqlens_q", "cu_seqlens_k")
 
 
 def register(name: str = "attn_ops", op: str = "sage", **options: Any) -> None:
@@ -19,7 +23,7 @@ def register(name: str = "attn_ops", op: str = "sage", **options: Any) -> None:
     `op` is "sage", "flash" or "fp8", and `options` go to it. Registering a name again replaces its op and options, also
     for models that already use it.
     """
-    check_route(op, options, _DECIDED)
+    check_route(op, options, DECIDED)
     if not isinstance(name, str) or not name or name != name.lower():
         raise ValueError(f"name is {name!r}; it must be text in lower case, which is how diffusers looks it up")
     _add_backend(name, _backend(op, options))
@@ -40,7 +44,7 @@ def _backend(op: str, options: dict[str, Any]) -> Callable[..., Tensor | tuple[T
         **attention_kwargs: Any,
     ) -> Tensor | tuple[Tensor, Tensor]:
         if attention_kwargs:
-            check_route(op, attention_kwargs, _DECIDED)
+            check_route(op, attention_kwargs, DECIDED)
         if key.shape[0] == 1 and value.shape[0] == 1:  # as in SDPA, one context serves a batch
             key, value = (x.expand(query.shape[0], -1, -1, -1) for x in (key, value))
         call = {
@@ -54,8 +58,13 @@ def _backend(op: str, options: dict[str, Any]) -> Callable[..., Tensor | tuple[T
             # diffusers takes causality from SDPA, and windows from FlashAttention.
             "align": "top_left" if is_causal else "bottom_right",
         }
-        if _parallel_config is not None:
-            raise ValueError("context parallelism is not supported")
+        if _parallel_config is not None and _parallel_config.context_parallel_config is not None:
+            if return_lse:
+                raise ValueError("return_lse is True, but context parallelism gives no lse")
+            return _across_ranks(_parallel_config.context_parallel_config, op, query, key, value, call)
+        if return_lse:
+            out, lse = getattr(ops, f"{op}_with_lse")(query, key, value, **call)
+            return out, lse.transpose(1, 2)
         return attend(op, query, key, value, **call)
 
     return attention
@@ -72,7 +81,41 @@ def _mask(mask: Any, query: Tensor, key: Tensor) -> Tensor | None:
     return mask
 
 
-# What follows rests on diffusers' private registry, and on the layout of an Enum: back ends' names are a closed one.
+def _across_ranks(config: Any, op: str, query: Tensor, key: Tensor, value: Tensor, call: dict[str, Any]) -> Tensor:
+    from . import context_parallel  # it registers ops, which one process has no use for
+
+    group = _ranks_of(config)
+    runs_q, runs_k = [query.shape[1]] * group.size(), [key.shape[1]] * group.size()
+    if config.ring_anything or config.ulysses_anything:  # only these allow runs of different lengths
+        lengths: list[Any] = [None] * group.size()
+        dist.all_gather_object(lengths, (query.shape[1], key.shape[1]), group)
+        runs_q, runs_k = (list(runs) for runs in zip(*lengths, strict=True))
+    mask = call["attn_mask"]
+    if mask is not None and mask.shape[-1] == key.shape[1]:
+        call["attn_mask"] = _whole_mask(mask, runs_k, group)
+    method = context_parallel.ring if config.ring_degree > 1 else context_parallel.ulysses
+    return method(query, key, value, group=group, op=op, runs_q=runs_q, runs_k=runs_k, **call)
+
+
+def _whole_mask(mask: Tensor, runs: list[int], group: "dist.ProcessGroup") -> Tensor:
+    """Models divide a padding mask among the ranks along with its keys."""
+    if mask.requires_grad or (mask.ndim > 1 and mask.shape[-2] != 1):
+        raise ValueError(
+            f"attn_mask has shape {tuple(mask.shape)}, which covers this rank's keys alone; it must then be the same "
+            "for every query, and need no gradient"
+        )
+    padded = pad(mask, (0, max(runs) - mask.shape[-1])).contiguous()
+    parts = [torch.empty_like(padded) for _ in runs]
+    dist.all_gather(parts, padded, group)
+    return torch.cat([part[..., :run] for part, run in zip(parts, runs, strict=True)], -1)
+
+
+# What follows rests on private parts of diffusers, and on the layout of an Enum: its back ends' names are a closed one.
+
+
+def _ranks_of(config: Any) -> Any:
+    """The group that a model's tokens are divided among, in its order."""
+    return config._flattened_mesh.get_group()
 
 
 class _EveryKeyword:
@@ -83,7 +126,8 @@ class _EveryKeyword:
 
     def __iter__(self) -> Iterator[str]:
         """What DIFFUSERS_ATTN_CHECKS does not warn of."""
-        return iter(("query", "key", "value", "enable_gqa", "return_lse", "_parallel_config", *_DECIDED))
+        ours = SageOptions.__annotations__ | Fp8Options.__annotations__
+        return iter(("query", "key", "value", "enable_gqa", "return_lse", "_parallel_config", *ours))
 
 
 def _add_backend(name: str, function: Callable[..., Any]) -> None:
