@@ -86,7 +86,7 @@ def test_cudnn_gets_the_faster_form_of_the_call(monkeypatch, slow):
         return clock[0]
 
     monkeypatch.setitem(contenders.CONTENDERS, "sdpa_cudnn", lopsided)
-    monkeypatch.setattr(decode.timing.time, "perf_counter", tick)
+    monkeypatch.setattr("time.perf_counter", tick)
     baseline = report("bench", "--decode", "16x4k", *ON_CPU)["decode"]["16x4k"]["results"]["baseline"]
     assert (baseline["contender"], baseline["seconds"]) == ("cudnn_folded" if slow else "sdpa_cudnn", 1.5)
     assert baseline["error"] < 0.004
