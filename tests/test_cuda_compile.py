@@ -1,6 +1,10 @@
-"""A covering set of CUDA variants compiles with no GPU, keeps its products asynchronous and its tiles in registers."""
+"""A covering set of CUDA variants compiles with no GPU, keeps its products asynchronous and its tiles in registers.
+
+Each test is one ninja build, as `python -m torch_attn_ops build` makes it.
+"""
 
 import dataclasses
+import itertools
 import re
 
 import pytest
@@ -9,6 +13,8 @@ import torch
 from torch_attn_ops import explain, kvcache
 from torch_attn_ops.backends.cuda.variants import (
     Append,
+    Backward,
+    Forward,
     MaskKind,
     Probe,
     Summarize,
@@ -18,7 +24,7 @@ from torch_attn_ops.backends.cuda.variants import (
     quantize_variant,
     staging_variant,
 )
-from torch_attn_ops.jit import nvrtc
+from torch_attn_ops.jit import build, nvrtc
 from torch_attn_ops.meta.staging import Staging
 
 from .cases import dense_call
@@ -42,150 +48,123 @@ def cache_call_of(dim, value_dim=None, **changes):
     return dataclasses.replace(call, value_dim=value_dim or dim, **changes)
 
 
-def assert_compiles_cleanly(variant, kernels=1):
-    log = nvrtc.compile_program(variant.program(90)).log
-    assert "warning" not in log
-    assert "Performance Loss" not in log  # wgmma was serialized, or setmaxnreg ignored
+def forward(precision, *dims, mask=None, with_remainder=False, **changes):
+    return forward_variant(call_of(precision, *dims, **changes), mask or MaskKind(), with_remainder)
+
+
+def is_clean(variant, log):
     spills = [int(size) for size in re.findall(r"(\d+) bytes spill stores", log)]
-    assert len(spills) == kernels
-    assert max(spills) <= 16
-    return log
+    has_roles = isinstance(variant, (Forward, Backward))
+    # With fewer registers, the warpgroups would wait for ever for those that they ask for.
+    registers = 128 if isinstance(variant, Forward) and variant.groups == 3 else 168
+    return (
+        "warning" not in log
+        and "Performance Loss" not in log  # wgmma was serialized, or setmaxnreg ignored
+        and len(spills) == (1 if has_roles or isinstance(variant, Summarize) else 2)
+        and max(spills) <= 16
+        and (not has_roles or f"Used {registers} registers" in log)
+    )
 
 
-def assert_forward_compiles(call, mask=None, with_remainder=False):
-    variant = forward_variant(call, mask or MaskKind(), with_remainder)
-    # With fewer, the warpgroups would wait for ever for those that they ask for.
-    assert f"Used {128 if variant.groups == 3 else 168} registers" in assert_compiles_cleanly(variant)
+@pytest.fixture
+def assert_compile_cleanly(tmp_path):
+    def check(*variants):
+        outcomes = zip(variants, build.fill([variant.program(90) for variant in variants], tmp_path), strict=True)
+        faults = [f"{variant}\n{log}" for variant, (stored, log) in outcomes if not (stored and is_clean(variant, log))]
+        assert not faults, "\n\n".join(faults)
+
+    return check
 
 
-@pytest.mark.parametrize("dims", [(64,), (96,), (128,), (192, 128), (192,), (256,)], ids=str)
 @pytest.mark.parametrize("precision", ["exact", "int8", "int8_fp8"])
-def test_each_row_of_the_tile_table(precision, dims):
-    assert_forward_compiles(call_of(precision, *dims))
+def test_each_row_of_the_tile_table(precision, assert_compile_cleanly):
+    assert_compile_cleanly(*(forward(precision, *dims) for dims in [(64,), (96,), (128,), (192, 128), (192,), (256,)]))
 
 
-@pytest.mark.parametrize(
-    ("precision", "changes"),
-    [
-        ("exact", {"dtype": torch.float16, "softcap": 30.0}),
-        ("exact", ALIBI),
-        ("exact", {"dropout_p": 0.1}),
-        ("int8", {"dtype": torch.float16, "layout": "packed"}),
-        ("int8_fp8", {"staged": "qkv"}),
-        ("fp8", {}),
-        ("fp8", E4M3),
-    ],
-    ids=str,
-)
-def test_options(precision, changes):
-    assert_forward_compiles(call_of(precision, 128, **changes))
+def test_options(assert_compile_cleanly):
+    assert_compile_cleanly(
+        forward("exact", 128, dtype=torch.float16, softcap=30.0),
+        forward("exact", 128, **ALIBI),
+        forward("exact", 128, dropout_p=0.1),
+        forward("int8", 128, dtype=torch.float16, layout="packed"),
+        forward("int8_fp8", 128, staged="qkv"),
+        forward("fp8", 128),
+        forward("fp8", 128, with_remainder=True),
+        forward("fp8", 128, **E4M3),
+    )
 
 
-@pytest.mark.parametrize(
-    ("precision", "dim", "mask"),
-    [
-        ("int8_fp8", 128, MaskKind("boolean", key_mask=True)),
-        ("int8", 128, MaskKind("boolean")),
-        ("int8_fp8", 128, MaskKind("bf16", key_mask=True, mask_is_added=True, mask_copy_bytes=16)),
-        ("exact", 128, MaskKind("bf16", mask_is_added=True, mask_copy_bytes=16)),
-        ("int8_fp8", 128, MaskKind("fp32", mask_is_added=True, mask_copy_bytes=4)),
-        ("exact", 256, MaskKind("fp32", mask_is_added=True, mask_copy_bytes=16)),
-    ],
-    ids=str,
-)
-def test_masks(precision, dim, mask):
-    assert_forward_compiles(call_of(precision, dim), mask)
+def test_masks(assert_compile_cleanly):
+    assert_compile_cleanly(
+        forward("int8_fp8", 128, mask=MaskKind("boolean", key_mask=True)),
+        forward("int8", 128, mask=MaskKind("boolean")),
+        forward("int8_fp8", 128, mask=MaskKind("bf16", key_mask=True, mask_is_added=True, mask_copy_bytes=16)),
+        forward("exact", 128, mask=MaskKind("bf16", mask_is_added=True, mask_copy_bytes=16)),
+        forward("int8_fp8", 128, mask=MaskKind("fp32", mask_is_added=True, mask_copy_bytes=4)),
+        forward("exact", 256, mask=MaskKind("fp32", mask_is_added=True, mask_copy_bytes=16)),
+        *map(Summarize, ["boolean", "fp16", "fp64"]),
+    )
 
 
-@pytest.mark.parametrize(
-    ("precision", "mask"), [("exact", MaskKind("boolean")), ("int8_fp8", MaskKind("fp64", mask_is_added=True))]
-)
-def test_everything_at_once(precision, mask):
-    assert_forward_compiles(call_of(precision, 128, softcap=30.0, dropout_p=0.1, **ALIBI), mask)
+def test_everything_at_once(assert_compile_cleanly):
+    terms = {"softcap": 30.0, "dropout_p": 0.1, **ALIBI}
+    assert_compile_cleanly(
+        forward("exact", 128, mask=MaskKind("boolean"), **terms),
+        forward("int8_fp8", 128, mask=MaskKind("fp64", mask_is_added=True), **terms),
+    )
 
 
-def test_an_fp8_forward_that_will_be_differentiated():
-    assert_forward_compiles(call_of("fp8", 128), with_remainder=True)
+def test_quantize(assert_compile_cleanly):
+    with_norm_and_rotary = torch.device("cpu"), torch.bfloat16, 1, 1, 1, 128, 1e-6, 64
+    assert_compile_cleanly(
+        quantize_variant(call_of("int8", 64, dtype=torch.float16), shares=False),
+        quantize_variant(call_of("int8_fp8", 128), shares=False),
+        quantize_variant(call_of("int8_fp8", 128), shares=True),
+        quantize_variant(call_of("fp8", 192, 256, layout="packed"), shares=False),
+        quantize_variant(call_of("fp8", 128, **E4M3), shares=False),
+        staging_variant(Staging("q", *with_norm_and_rotary, True, "cuda"), shares=False),
+        staging_variant(Staging("k", *with_norm_and_rotary, False, "cuda"), shares=False),
+    )
 
 
-@pytest.mark.parametrize("dtype", ["boolean", "fp16", "fp64"])
-def test_the_summary_of_a_mask(dtype):
-    assert_compiles_cleanly(Summarize(dtype))
+def test_decoding(assert_compile_cleanly):
+    calls = [
+        cache_call_of(128),
+        cache_call_of(128, **FP8_CACHE),
+        cache_call_of(128, heads=64),
+        cache_call_of(72, heads=32, dtype=torch.float16, cache_dtype=torch.float16),
+        cache_call_of(256, heads=64, softcap=30.0, **ALIBI, **FP8_CACHE),
+        cache_call_of(64, 512, heads=16, **QV),
+        cache_call_of(64, 256, heads=128, **QV, **FP8_CACHE),
+        cache_call_of(576, 512, heads=128),
+        cache_call_of(576, heads=128, **QV),
+    ]
+    assert_compile_cleanly(*map(decode_variant, calls))
 
 
-@pytest.mark.parametrize(
-    ("call", "shares"),
-    [
-        (call_of("int8", 64, dtype=torch.float16), False),
-        (call_of("int8_fp8", 128), False),
-        (call_of("int8_fp8", 128), True),
-        (call_of("fp8", 192, 256, layout="packed"), False),
-        (call_of("fp8", 128, **E4M3), False),
-    ],
-)
-def test_quantize(call, shares):
-    assert_compiles_cleanly(quantize_variant(call, shares), kernels=2)
+def test_the_forward_loop_over_a_cache(assert_compile_cleanly):
+    calls = cache_call_of(128), cache_call_of(128, layout="packed", **FP8_CACHE), cache_call_of(256)
+    assert_compile_cleanly(*(forward_variant(call, MaskKind()) for call in calls))
 
 
-@pytest.mark.parametrize(("role", "interleaved"), [("q", True), ("k", False)])
-def test_staging_with_norm_and_rotary(role, interleaved):
-    staging = Staging(role, torch.device("cpu"), torch.bfloat16, 1, 1, 1, 128, 1e-6, 64, interleaved, "cuda")
-    assert_compiles_cleanly(staging_variant(staging, shares=False), kernels=2)
-
-
-@pytest.mark.parametrize(
-    ("dims", "changes"),
-    [
-        ((128,), {}),
-        ((128,), FP8_CACHE),
-        ((128,), {"heads": 64}),
-        ((72,), {"heads": 32, "dtype": torch.float16, "cache_dtype": torch.float16}),
-        ((256,), {"heads": 64, "softcap": 30.0, **ALIBI, **FP8_CACHE}),
-        ((64, 512), {"heads": 16, **QV}),
-        ((64, 256), {"heads": 128, **QV, **FP8_CACHE}),
-        ((576, 512), {"heads": 128}),
-        ((576,), {"heads": 128, **QV}),
-    ],
-    ids=str,
-)
-def test_decoding(dims, changes):
-    assert_compiles_cleanly(decode_variant(cache_call_of(*dims, **changes)), kernels=2)
-
-
-@pytest.mark.parametrize(("dim", "changes"), [(128, {}), (128, {"layout": "packed", **FP8_CACHE}), (256, {})], ids=str)
-def test_the_forward_loop_over_a_cache(dim, changes):
-    assert_forward_compiles(cache_call_of(dim, **changes))
-
-
-@pytest.mark.parametrize(
-    "variant",
-    [
+def test_appending(assert_compile_cleanly):
+    assert_compile_cleanly(
         Append("bf16", "bf16", "bf16", "fp32", interleaved=False),
         Append("fp16", "fp16", "e4m3", "e5m2", interleaved=True),
         Append("bf16", "e4m3", "e4m3", "none", interleaved=False),
-    ],
-    ids=str,
-)
-def test_appending(variant):
-    assert_compiles_cleanly(variant, kernels=2)
+    )
 
 
-@pytest.mark.parametrize(
-    ("precision", "dims", "mask_type", "changes"),
-    [
-        ("exact", (64,), "none", {}),
-        ("exact", (128,), "none", {"dtype": torch.float16, "layout": "packed"}),
-        ("exact", (128,), "bf16", {"dropout_p": 0.1, **ALIBI}),
-        ("exact", (192, 128), "boolean", {"softcap": 30.0}),
-        ("fp8", (128,), "none", {}),
-        ("fp8", (64, 256), "none", {"softcap": 30.0, "dropout_p": 0.1}),
-    ],
-    ids=str,
-)
-def test_the_backward(precision, dims, mask_type, changes):
-    passes, main = backward_variants(call_of(precision, *dims, **changes), mask_type)
-    assert_compiles_cleanly(passes, kernels=2)
-    assert "Used 168 registers" in assert_compiles_cleanly(main)
+def test_the_backward(assert_compile_cleanly):
+    pairs = [
+        backward_variants(call_of("exact", 64), "none"),
+        backward_variants(call_of("exact", 128, dtype=torch.float16, layout="packed"), "none"),
+        backward_variants(call_of("exact", 128, dropout_p=0.1, **ALIBI), "bf16"),
+        backward_variants(call_of("exact", 192, 128, softcap=30.0), "boolean"),
+        backward_variants(call_of("fp8", 128), "none"),
+        backward_variants(call_of("fp8", 64, 256, softcap=30.0, dropout_p=0.1), "none"),
+    ]
+    assert_compile_cleanly(*itertools.chain(*pairs))
 
 
 @pytest.mark.parametrize("arch", [75, 80, 89, 90])
