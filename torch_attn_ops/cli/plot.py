@@ -8,14 +8,13 @@ from matplotlib.figure import Figure
 from .measure import Comparison
 
 _BASELINE_COLOR = "#b8bcc2"
-# The same figures give the same file, and an SVG's text stays text.
-_SETTINGS = {"svg.fonttype": "none", "svg.hashsalt": "torch_attn_ops", "font.size": 10}
 _NO_DATE = {".svg": {"Date": None}, ".pdf": {"CreationDate": None}}
 
 
 def save(comparisons: dict[str, Comparison], title: str, path: Path) -> None:
     """A group of bars for each shape: their heights are TFLOP/s, and their labels multiples of the baseline."""
-    with rc_context(_SETTINGS):
+    # An SVG's text stays text, and the same figures give the same file.
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "torch_attn_ops"}):
         figure = _draw(comparisons, title)
         figure.savefig(path, dpi=100, facecolor="white", metadata=_NO_DATE.get(path.suffix.lower()))
 

@@ -45,7 +45,7 @@ def fill(
         work = Path(name)
         for number, (program, entry) in enumerate(zip(programs, entries, strict=True)):
             (work / f"{number}.json").write_text(job.describe(program, entry), encoding="ascii")
-        paths = [str(Path(path).absolute()) for path in (Path(__file__).parents[1], *sys.path)]
+        paths = [str(path.absolute()) for path in (Path(__file__).parents[1], *map(Path, sys.path))]
         (work / "launch.py").write_text(_LAUNCHER.format(paths=paths), encoding="ascii")
         (work / "build.ninja").write_text(_ninja_file(len(programs)), encoding="utf-8")
         remarks = _run_ninja(work, jobs, advance)

@@ -80,7 +80,11 @@ def _call(device: Capabilities, dtype: torch.dtype, dims: tuple[int, int], optio
         device.device,
         dtype,
         "packed" if "packed" in options else "HND",
-        **dict.fromkeys(("batch", "heads", "kv_heads", "q_len", "k_len"), 1),  # type: ignore[arg-type]
+        batch=1,
+        heads=1,
+        kv_heads=1,
+        q_len=1,
+        k_len=1,
         head_dim=dims[0],
         value_dim=dims[1],
         scale=None,
