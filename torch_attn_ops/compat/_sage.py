@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .. import ops
 from ..backends.masks import compact
+from ..ops.private_modes import function_modes
 
 Inputs = Tensor | list[Tensor]
 
@@ -38,7 +39,7 @@ def attend(
     if recycle_q and qkv[0].shape[-1:] != qkv[2].shape[-1:]:
         raise ValueError("recycle_q is True, but the result does not fit in q: v has another head size")
     # A backward needs all three tensors, and a compiled graph frees its own.
-    can_free = handed_over and not trains and not torch.compiler.is_compiling()
+    can_free = handed_over and not trains and not torch.compiler.is_compiling() and not _is_watched()
     if can_free and qkv[0].numel() >= (_SMALL if precision == "auto" else 1):
         # This also checks the call, so a bad one leaves the list as it was.
         op, tensors = (ops.sage_out, (0, 1, 2, 0)) if recycle_q else (ops.sage, (0, 1, 2))
@@ -48,6 +49,11 @@ def attend(
     result = _whole(qkv, with_lse, recycle_q, options | {"precision": precision})
     qkv.clear()
     return result
+
+
+def _is_watched() -> bool:
+    """A per-layer report, and a layer that is kept exact, have to see the call before it is quantized."""
+    return any(getattr(mode, "needs_unquantized_inputs", False) for mode in function_modes())
 
 
 def _whole(qkv: list[Tensor], with_lse: bool, recycle_q: bool, options: dict[str, Any]) -> Any:

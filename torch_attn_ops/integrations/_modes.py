@@ -1,20 +1,30 @@
-"""The base of the modes that step in on a model's attention calls."""
+"""The torch function modes that step in on a model's attention calls."""
 
-import functools
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from ..ops import private
+from ..ops import private_modes
+from ..ops.private import hide_from_dynamo
+from ..ops.public import PUBLIC
 from ._route import attend
 from ._sdpa_arguments import translate
 
 SDPA = functional.scaled_dot_product_attention
 _MULTI_HEAD = functional.multi_head_attention_forward
-_multi_head = private.without_torch_function_check(_MULTI_HEAD)
+_multi_head = private_modes.without_torch_function_check(_MULTI_HEAD)
+_fast_path_setting = torch.backends.mha.get_fastpath_enabled
+_NAMES = {
+    op: public.function.__name__
+    for op, public in PUBLIC.items()
+    if public.function.__name__.startswith(("sage", "flash", "fp8", "kvcache"))
+}
 
 
 class AttentionMode(TorchFunctionMode):
@@ -23,22 +33,25 @@ class AttentionMode(TorchFunctionMode):
     They keep the base's `__enter__` and `__exit__`, without which Dynamo could not break a graph under them.
     """
 
+    changes_results = True
+
     def __init__(self) -> None:
-        _follow_into_recomputation()
+        _prepare_torch()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is _MULTI_HEAD:
-            with self:
-                return _multi_head(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
         if func is SDPA:
-            return self.sdpa(args, kwargs or {})
-        return self.other(func, args, kwargs or {})
+            return self.sdpa(args, kwargs)
+        if func is _MULTI_HEAD:
+            return private_modes.run_under(self, _multi_head, *args, **kwargs)
+        if is_dynamo_compiling():
+            func, args = private_modes.traceable_under(self, func, args)
+        return self.other(func, args, kwargs)
 
     def sdpa(self, args: Any, kwargs: dict[str, Any]) -> Any:
-        for mode in private.function_modes()[::-1]:
+        for mode in active_modes()[::-1]:
             if isinstance(mode, Override):
-                with self:
-                    return mode.sdpa(args, kwargs)
+                return private_modes.run_under(self, mode.sdpa, args, kwargs)
         return self.other(SDPA, args, kwargs)
 
     def other(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -55,5 +68,76 @@ class Override(AttentionMode):
         return finish(attend(self.op, *inputs, **options, **self.options))
 
 
-def _follow_into_recomputation() -> None:
-    pass
+class Exact(AttentionMode):
+    """Makes the quantized ops exact."""
+
+    needs_unquantized_inputs = True
+
+    def other(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func is SDPA and is_dynamo_compiling() and _has_untraced_modes():
+            return torch.ops.aten.scaled_dot_product_attention(*args, **kwargs)  # which an override leaves alone
+        name = op_name(func)
+        if name in ("sage", "sage_with_lse", "sage_out"):
+            return func(*args, **{**kwargs, "precision": "exact"})
+        if name is not None and comes_quantized(name, args[0] if args else kwargs["q"]):
+            raise ValueError(f"{name} is called in a layer that is kept exact, but its inputs are quantized already")
+        if name in ("fp8", "fp8_with_lse"):
+            func = torch.ops.attn.flash if name == "fp8" else torch.ops.attn.flash_with_lse
+            kwargs = {option: value for option, value in kwargs.items() if value is not None}  # flash has no descales
+        return func(*args, **kwargs)
+
+
+def op_name(func: Any) -> str | None:
+    """Which of our attention ops this is, if any."""
+    return _NAMES.get(func) if isinstance(func, private_modes.OP_TYPES) else None
+
+
+def comes_quantized(name: str, q: Tensor) -> bool:
+    return name.startswith("sage_staged") or (name.startswith("fp8") and q.dtype == torch.float8_e4m3fn)
+
+
+def active_modes() -> list[AttentionMode]:
+    return [mode for mode in private_modes.function_modes() if isinstance(mode, AttentionMode)]
+
+
+def is_kept_exact() -> bool:
+    return any(isinstance(mode, Exact) for mode in active_modes())
+
+
+@private_modes.run_while_tracing
+def _has_untraced_modes() -> bool:
+    """Strict export in newer releases of torch hides outer modes from Dynamo, and then runs its graph under them."""
+    return bool(active_modes())
+
+
+@private_modes.run_while_tracing
+def _prepare_torch() -> None:
+    """Two parts of PyTorch lose sight of modes. Outside ours, both go on as before."""
+    if torch.backends.mha.get_fastpath_enabled is not _allows_fast_path:
+        torch.backends.mha.get_fastpath_enabled = _allows_fast_path
+        private_modes.wrap_recomputation(_under_present_modes)
+
+
+def _allows_fast_path() -> bool:
+    """`torch.nn`'s fused transformer kernels call no SDPA. They give way to a mode, but not under Dynamo."""
+    if not torch.jit.is_scripting():  # noqa: SIM102, TorchScript skips the body only in this form
+        if active_modes() or _has_untraced_modes():
+            return False
+    return _fast_path_setting()
+
+
+def _under_present_modes(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A backward runs with every mode off, even inside their `with`."""
+    modes = [mode for mode in active_modes() if mode.changes_results]
+
+    def recompute(*args: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            for mode in modes:
+                stack.enter_context(mode)
+            return function(*args)
+
+    return recompute if modes else function
+
+
+# Where Dynamo leaves a model's code to Python, it would compile this for every torch function that the code calls.
+hide_from_dynamo(AttentionMode.__torch_function__)

@@ -3,13 +3,11 @@
 import contextlib
 import functools
 import operator
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 import torch.compiler.config
-import torch.utils.checkpoint
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -198,56 +196,18 @@ def jagged_like(nested: Any, values: Tensor) -> Tensor:
     )
 
 
-def function_modes() -> list[Any]:
-    """This thread's torch function modes, outermost first."""
-    return [torch._C._get_function_stack_at(at) for at in range(torch._C._len_torch_function_stack())]  # type: ignore[attr-defined]
-
-
-def without_torch_function_check(function: Any) -> Callable[..., Any]:
-    """A twin of one of `torch.nn.functional`'s that runs its body under a mode, and does not hand itself to the mode.
-
-    The twin's globals have no `__name__`, or Dynamo would look them up in that module.
-    """
-    names = {name: value for name, value in function.__globals__.items() if name != "__name__"}
-    names["has_torch_function"] = lambda tensors: False
-    return type(function)(function.__code__, names, function.__name__, function.__defaults__)  # type: ignore[no-any-return]
-
-
-def register_torch_dispatch_by_name(op: Any, module: str, name: str, rule: Callable[..., Any]) -> None:
-    """`torch.library.register_torch_dispatch` for a tensor subclass that may never be imported."""
-    rules: Any = torch._library.simple_registry.singleton.find(op.__qualname__).torch_dispatch_rules
-    find = rules.find
-    rules.find = lambda kind: find(kind) or (rule if kind is getattr(sys.modules.get(module), name, None) else None)
-
-
 def group_named(name: Any) -> Any:
     """The process group that has this `group_name`, which is how an op's schema holds one."""
     return torch.distributed.distributed_c10d._resolve_process_group(name)
 
 
-OP_TYPES = (torch._ops.OpOverloadPacket, torch._ops.OpOverload)
+def count_as_costly(ops: Iterable[Any], partitioners: Any) -> None:
+    """List ops beside SDPA in the partitioner's module. Under a memory budget it redoes others as if for free."""
+    default = partitioners.get_default_op_list
 
+    def with_ours() -> Any:
+        kinds = default()
+        kinds.compute_intensive_ops.update(op.overloadpacket for op in ops)
+        return kinds
 
-def run_while_tracing(function: Callable[[], None]) -> Callable[[], None]:
-    """Dynamo then calls the function and does not trace it. `assume_constant_result` does this, but imports Dynamo."""
-    vars(function)["_dynamo_marked_constant"] = True
-    return function
-
-
-def wrap_recomputation(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
-    """From now on each `torch.utils.checkpoint`, as it runs its forward, has `wrap` replace what it will run again."""
-    frame: Any = torch.utils.checkpoint._CheckpointFrame
-    reentrant: Any = torch.utils.checkpoint.CheckpointFunction
-    start, forward = frame.__init__, reentrant.forward
-
-    @functools.wraps(start)
-    def wrapping_start(self: Any, recompute: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-        start(self, wrap(recompute), *args, **kwargs)
-
-    @functools.wraps(forward)
-    def wrapping_forward(ctx: Any, *args: Any) -> Any:
-        results = forward(ctx, *args)
-        ctx.run_function = wrap(ctx.run_function)
-        return results
-
-    frame.__init__, reentrant.forward = wrapping_start, staticmethod(wrapping_forward)
+    partitioners.get_default_op_list = with_ours
