@@ -291,7 +291,7 @@ def test_one_graph(inputs, device, module, dynamic):
 
 @pytest.mark.parametrize(("module", "strict"), [(Staged, True), (InPlace, False)])
 def test_export(inputs, device, module, strict, tmp_path):
-    batch, keys = Dim("batch"), Dim("keys", min=129)  # PyTorch treats one block apart, as it does any size of 1
+    batch, keys = Dim("batch"), Dim("keys")
     shapes = {0: batch, 2: Dim("queries")}, {0: batch, 2: keys}, {0: batch, 2: keys}
     program = torch.export.export(module(), tuple(qkv(device, 9, 130, DIM)), dynamic_shapes=shapes, strict=strict)
     torch.export.save(program, tmp_path / "program.pt2")

@@ -21,12 +21,15 @@ from .public import Rehearsal, publish
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def draw_seed(call: Call) -> Tensor:
+def draw_seed(q: Tensor) -> Tensor:
     """Drawn outside the opaque op, where the compiler sees it: otherwise two equal calls would be merged into one.
 
-    It takes a checked call, so that a bad one launches nothing and leaves the generator alone.
+    Check the call first, so that a bad one launches nothing and leaves the generator alone.
     """
-    return torch.randint(2**62, (1,), device=call.device)
+    if not torch.compiler.is_exporting():
+        return torch.randint(2**62, (1,), device=q.device)
+    # The same draw, on whichever device q is when the program runs. Every factory would decompose to a fixed one.
+    return torch.randint_like(q.detach()[..., :0].sum(dtype=torch.int64)[None], 2**62)
 
 
 def _settle_precision(options: dict[str, Any], fixed: str | None) -> None:
@@ -42,7 +45,7 @@ def _composite(with_lse: bool, with_out: bool, precision: str | None) -> Callabl
             check_given(q=q, k=k, v=v, out=out)
         _settle_precision(options, precision)
         if options.get("dropout_p"):
-            options["seed"] = draw_seed(describe(q, k, v, positional(options), traced=True)[0])
+            options["seed"] = draw_seed(describe(q, k, v, positional(options), traced=True)[1].q)
         # Where nothing would see the inner op, two more trips through the dispatcher would double a call's host time.
         direct = is_plain(keys) and not wants_derivatives(q, k, v, out, **options)
         if out is not None and not direct and offset_base(out) is not None:

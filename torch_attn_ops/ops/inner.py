@@ -25,7 +25,7 @@ from ..meta.outputs import (
     out_shape,
 )
 from ..meta.overlap import Footprint, check_overlap, named_tensors
-from ..meta.quantized import FORMS
+from ..meta.quantized import FORMS, key_blocks
 from ..meta.staging_arguments import StagingArguments, describe_staging
 from . import private
 from .batching import attention_fold, register_vmap
@@ -111,6 +111,12 @@ def run_quantize(x: Tensor, role: str, *values: Any) -> list[Tensor]:
     return form
 
 
+def _traced_quantize(x: Tensor, role: str, *values: Any) -> list[Tensor]:
+    form = fake.quantize(x, role, *values)
+    private.export_as_general(key_blocks(form[-1].shape[2]))
+    return form
+
+
 def run_staged(q: list[Tensor], k: list[Tensor], v: list[Tensor], *values: Any) -> tuple[Tensor, Tensor]:
     return as_results(*attend(*describe_staged(q, k, v, values), with_lse=True))
 
@@ -182,7 +188,10 @@ backward_with_remainder = _define(
 # For stored programs. It has to run the forward again.
 backward = _define("_backward", f"Tensor out, Tensor lse, {_INCOMING}", _GRADIENTS, run_backward, fake.backward)
 quantize = opaque(
-    "_quantize", f"(Tensor x, str role, {schema_of(StagingArguments._fields)}) -> Tensor[]", run_quantize, fake.quantize
+    "_quantize",
+    f"(Tensor x, str role, {schema_of(StagingArguments._fields)}) -> Tensor[]",
+    run_quantize,
+    _traced_quantize,
 )
 # These two ignore `precision`, which follows from whether v is a form.
 staged = _define("_staged", "", "Tensor out, Tensor lse", run_staged, fake.staged, "Tensor[]")

@@ -11,6 +11,7 @@ from ..meta.arguments import describe
 from ..meta.call import Call
 from ..meta.checks import surely
 from . import inner
+from .attention import draw_seed
 from .autocast import autocast
 
 
@@ -46,7 +47,7 @@ def with_probabilities(
     """
     q, k, v = autocast(dict(zip("qkv", inputs, strict=True)), options).values()
     # Drawn as the public ops draw it, so that asking for the probabilities does not change the output.
-    options["seed"] = torch.randint(2**62, (1,), device=q.device)
+    options["seed"] = draw_seed(q)
     out, lse = inner.forward(q, k, v, True, **options)
     with torch.no_grad():
         return out, lse, _op(q, k, v, longest, **options)
