@@ -1,6 +1,8 @@
 """The public ops: thin composites, as SDPA is, over the few opaque ops of `inner`."""
 
+from . import flops as flops  # registers the formulas
 from . import probabilities as probabilities  # registers a private op, which stored programs may hold
+from . import sharding as sharding  # registers the rules for DTensor
 from .attention import flash, flash_with_lse, fp8, fp8_with_lse, sage, sage_out, sage_with_lse
 from .cache import kvcache, kvcache_with_lse
 from .explanation import explain
