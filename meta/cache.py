@@ -17,7 +17,6 @@ of its queries or new keys turns at a position that the rotary's tables lack. No
 and the out and lse of all its queries are NaN.
 """
 
-import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -26,6 +25,7 @@ from torch import Tensor
 
 from .call import Call
 from .rotary import Rotary
+from .symbols import cached
 
 
 class CacheTensors(NamedTuple):
@@ -85,7 +85,7 @@ class CacheCall(Call):
         return self.is_causal or "window_size" in self.options
 
 
-@functools.lru_cache(maxsize=1024)
+@cached
 def query_rotary(call: CacheCall) -> Rotary:
     """What turns the queries. They come out in the output's dtype."""
     sizes = call.batch, call.heads, call.q_len, call.head_dim, call.rotary_dim, call.rotary_positions

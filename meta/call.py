@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .quantized import Extent, QuantizedKeys, QuantizedQueries, QuantizedValues
+from .symbols import surely
 
 SAGE_PRECISIONS = ("exact", "int8", "int8_fp8")
 PRECISIONS = (*SAGE_PRECISIONS, "fp8")
@@ -111,7 +112,7 @@ class Call:
     @property
     def reach(self) -> tuple[int | None, int | None]:
         """How far a query sees to the left and right of its key; None where there is no limit."""
-        left, right = (side if 0 <= side < self.q_len + self.k_len else None for side in self.window)
+        left, right = (None if side < 0 or surely(side >= self.q_len + self.k_len) else side for side in self.window)
         return left, 0 if self.is_causal else right
 
     @property

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .call import BACKENDS, SAGE_PRECISIONS
+from .symbols import surely
 
 Spec = tuple[Sequence[int], torch.dtype, torch.device]  # all that the checks need of a tensor
 
@@ -40,18 +41,6 @@ class Sizes(NamedTuple):
     tokens: int
     dim: int
     batch: int = 1
-
-
-def surely(condition: bool | torch.SymBool) -> bool:
-    """Whether a condition holds whatever the symbolic sizes turn out to be.
-
-    Asking adds no guard. A fault that depends on those sizes is left to the real op, which runs the same checks.
-    """
-    if isinstance(condition, bool):
-        return condition
-    from torch.fx.experimental.symbolic_shapes import statically_known_true  # imports sympy, which is slow
-
-    return statically_known_true(condition)
 
 
 def check_given(**inputs: torch.Tensor | Sequence[torch.Tensor | None] | None) -> None:

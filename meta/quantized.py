@@ -11,11 +11,12 @@ Packed sequences share one batch row, in which sequence b's blocks begin at cu_s
 and V's scales and centers, keep a row for each sequence. Blocks that no sequence uses may hold anything.
 """
 
-import functools
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from .symbols import cached
 
 FORMAT_VERSION = 1  # users store forms, so a change to the layout needs a new version and a reader for this one
 KEY_BLOCK = 128  # keys that share a scale
@@ -101,7 +102,7 @@ def stored_fields(role: str, extent: Extent, dim: int, codes: torch.dtype = torc
     return [((batch, heads, blocks, width, KEY_BLOCK), torch.float8_e4m3fn), channels, channels]
 
 
-_cached_fields = functools.lru_cache(maxsize=1024)(stored_fields)  # not for symbolic sizes, which do not hash
+_cached_fields = cached(stored_fields)
 
 
 def empty_fields(extent: Extent, fields: Fields) -> list[Tensor]:

@@ -1,6 +1,7 @@
 """Fast exact and quantized attention, as `torch.ops.attn.*` and as functions of the same names."""
 
 from .dispatch import probe
+from .lowering import lower_to_triton
 from .ops import (
     CHECKPOINT_OPS,
     explain,
@@ -33,6 +34,7 @@ __all__ = [
     "fp8_with_lse",
     "kvcache",
     "kvcache_with_lse",
+    "lower_to_triton",
     "merge",
     "probe",
     "quantize_k",

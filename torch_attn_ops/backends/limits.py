@@ -5,6 +5,7 @@ import torch
 from ..meta.call import Call
 from ..meta.device import Capabilities
 from ..meta.staging import Staging
+from ..meta.symbols import example
 
 MAX_LENGTH = 2**30  # token indices, and sums of two of them, are 32-bit
 # Those in which kernels read a rotary's cos and sin. Any other is converted first.
@@ -12,7 +13,7 @@ TABLE_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3f
 
 
 def length_refusals(*lengths: int) -> list[str]:
-    longest = max(lengths)
+    longest = max(map(example, lengths))
     return [f"a length of {longest} is over the limit of {MAX_LENGTH}"] if longest > MAX_LENGTH else []
 
 

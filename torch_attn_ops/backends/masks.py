@@ -10,9 +10,12 @@ HIDES = -9_984
 def compact(mask: Tensor) -> Tensor:
     """The mask as a 4-D view in which every broadcast dimension has size 1."""
     mask = mask[(None,) * (4 - mask.ndim)]
-    return mask.as_strided(
-        [size if step else min(size, 1) for size, step in zip(mask.shape, mask.stride(), strict=True)], mask.stride()
-    )
+    return distinct(mask, 4) if 0 in mask.stride() else mask
+
+
+def distinct(tensor: Tensor, dimensions: int) -> Tensor:
+    """Without the repeats that a stride of 0 makes in the leading dimensions."""
+    return tensor[tuple(slice(None if step else 1) for step in tensor.stride()[:dimensions])]
 
 
 def key_shares(mask: Tensor | None, used: Tensor | None, batch: int, kv_heads: int, keys: int) -> Tensor | None:

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from ..backends.limits import MAX_LENGTH
-from ..backends.masks import compact, key_shares
+from ..backends.masks import compact, distinct, key_shares
 from ..meta.backward import Results
 from ..meta.call import Call, Staged, Tensors
 from ..meta.quantized import QuantizedKeys, QuantizedQueries, QuantizedValues
 from ..meta.staging import Sources, Staging
 from ..meta.staging_arguments import StagingArguments
+from ..meta.symbols import RECORDER, surely
 
 ALIGNMENT = 16  # bytes
 
@@ -72,8 +73,16 @@ def sources(staging: Staging, x: Tensor, arguments: StagingArguments) -> Sources
 
 
 def has_aligned_rows(tensor: Tensor) -> bool:
+    if RECORDER.get():
+        *outer, last = tensor.stride()
+        return surely(last == 1) and _surely_aligned(tensor, *outer)
     step = _row_step(tensor.stride())
     return step is not None and (step * tensor.itemsize | tensor.data_ptr()) % ALIGNMENT == 0
+
+
+def _surely_aligned(tensor: Tensor, *strides: int) -> bool:
+    """For a traced tensor. Inductor aligns every buffer, and copies an input that is not aligned."""
+    return all(surely(step * tensor.itemsize % ALIGNMENT == 0) for step in (tensor.storage_offset(), *strides))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -99,18 +108,14 @@ def empty_with_aligned_rows(like: Tensor) -> Tensor:
 def with_aligned_rows(tensor: Tensor) -> Tensor:
     if (view := aligned_view(tensor)) is not None:
         return view
-    distinct = _distinct(tensor, tensor.ndim - 1)
-    return empty_with_aligned_rows(distinct).copy_(distinct).expand(tensor.shape)
-
-
-def _distinct(tensor: Tensor, dimensions: int) -> Tensor:
-    """Without the repeats that a stride of 0 makes in the leading dimensions."""
-    return tensor[tuple(slice(None if step else 1) for step in tensor.stride()[:dimensions])]
+    once = distinct(tensor, tensor.ndim - 1)
+    return empty_with_aligned_rows(once).copy_(once).expand(tensor.shape)
 
 
 def _dense(tensor: Tensor) -> Tensor:
     """As contiguous and aligned fp32."""
-    if tensor.dtype == torch.float32 and tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT == 0:
+    aligned = _surely_aligned(tensor) if RECORDER.get() else tensor.data_ptr() % ALIGNMENT == 0
+    if aligned and tensor.dtype == torch.float32 and tensor.is_contiguous():
         return tensor
     return tensor.new_empty(tensor.shape, dtype=torch.float32).copy_(tensor)
 
@@ -119,7 +124,7 @@ def _addressable_data(data: Tensor) -> Tensor:
     view = aligned_view(data)
     if view is not None and (view.is_contiguous() or view[0, 0].is_contiguous()):
         return view
-    return _distinct(data, 2).clone(memory_format=torch.contiguous_format).expand(data.shape)
+    return distinct(data, 2).clone(memory_format=torch.contiguous_format).expand(data.shape)
 
 
 def _with_forms(

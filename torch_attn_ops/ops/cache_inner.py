@@ -41,7 +41,7 @@ def _run(call: CacheCall, tensors: CacheTensors, with_lse: bool) -> tuple[Tensor
     return out, lse
 
 
-def _describe_append(
+def describe_append(
     cache: Tensor, role: str, other_size: Sequence[int], q: Tensor, lengths: Tensor, *values: Any, traced: bool
 ) -> tuple[CacheCall, CacheTensors]:
     other = tuple(other_size), cache.dtype, cache.device
@@ -58,13 +58,13 @@ def store(cache: Tensor, role: str, other: Tensor, q: Tensor, lengths: Tensor, a
     append(cache, view, role, other.shape, q, lengths, *arguments)
 
 
-def _viewed(buffer: Tensor, view: Sequence[int] | None) -> Tensor:
+def viewed(buffer: Tensor, view: Sequence[int] | None) -> Tensor:
     return buffer if view is None else buffer.as_strided(view[1:5], view[5:], buffer.storage_offset() + view[0])
 
 
 def _append(buffer: Tensor, view: Sequence[int] | None, role: str, *args: Any) -> None:
-    cache = _viewed(buffer, view)
-    call, tensors = _describe_append(cache, role, *args, traced=False)
+    cache = viewed(buffer, view)
+    call, tensors = describe_append(cache, role, *args, traced=False)
     if call.new_len:
         check_distinct(f"{role}_cache", footprint(cache))
         check_sequences(call, tensors)
@@ -73,7 +73,7 @@ def _append(buffer: Tensor, view: Sequence[int] | None, role: str, *args: Any) -
 
 
 def _traced_append(buffer: Tensor, view: Sequence[int] | None, *args: Any) -> None:
-    _describe_append(buffer if view is None else buffer.new_empty(view[1:5]), *args, traced=True)
+    describe_append(buffer if view is None else buffer.new_empty(view[1:5]), *args, traced=True)
     if any(isinstance(x, torch.SymInt) for x in (buffer.storage_offset(), *buffer.stride(), *(view or ()))):
         keep_offsets_in_inductor()
         trace_long_products()

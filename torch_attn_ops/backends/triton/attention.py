@@ -7,6 +7,7 @@ from .bounds import bounds_of, key_tiles
 from .config import Config, Scales
 from .dropout import Dropout
 from .formats import KEY_BLOCK, nan_unless_finite
+from .launch import writes
 from .masks import Mask, list_of, listed_before, listed_tile
 from .memory import Head, Stream, Strided, load_channels, load_tile, store_tile
 from .names import forward_name
@@ -19,6 +20,7 @@ from .terms import Terms, join_sink, slope_of
 SIZES = ("batch", "heads", "kv_heads", "q_len", "k_len", "slots", "blocks", "left", "right", "bottom_right")
 
 
+@writes("out", "lse", "remainder")
 @triton.jit(do_not_specialize=SIZES, repr=forward_name)
 def attention_forward(
     q: Strided,

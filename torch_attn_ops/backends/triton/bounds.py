@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from ...meta.call import Call
+from ...meta.symbols import least, most, surely
 
 
 class Bounds(NamedTuple):
@@ -30,9 +31,9 @@ class KeyTiles(NamedTuple):
 def window(call: Call) -> tuple[int | None, int, int]:
     """The last three arguments of `bounds_of`."""
     left, right = call.reach
-    longest = max(call.q_len, call.k_len)  # no query is this far from a key, and it keeps sums within 32 bits
-    left = None if left is None or left >= longest else left
-    return left, longest if right is None else min(right, longest), int(call.align == "bottom_right")
+    longest = most(call.q_len, call.k_len)  # no query is this far from a key, and it keeps sums within 32 bits
+    left = None if left is None or surely(left >= longest) else least(left, longest)
+    return left, longest if right is None else least(right, longest), int(call.align == "bottom_right")
 
 
 @triton.jit

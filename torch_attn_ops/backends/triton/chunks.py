@@ -22,13 +22,14 @@ from .formats import (
     rotate_vector,
     to_codes,
 )
+from .launch import writes
 from .memory import Head, load_channels, store_channels
 from .names import named
 from .sequences import Lengths, find_sequence, span_of
 from .sources import read_part
 
 MAX_CHUNKS = tl.constexpr(32)
-SIZES = ("shares_batch", "shares_head", "batch", "kv_heads", "k_len", "blocks", "slots", "chunk_blocks")
+SIZES = ("batch_stride", "head_stride", "batch", "kv_heads", "k_len", "blocks", "slots", "chunk_blocks")
 
 # A chunk's statistics are three rows of channels: its part of K's mean, and V's lowest and highest values.
 MEAN, LOW, HIGH = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
@@ -60,7 +61,7 @@ class Chunk(NamedTuple):
 
 @triton.jit
 def _own_chunk(lengths: Lengths, sizes: "tuple[tl.tensor, ...]") -> Chunk:
-    shares_batch, shares_head, batch, kv_heads, k_len, blocks, slots, chunk_blocks = sizes
+    batch_stride, head_stride, batch, kv_heads, k_len, blocks, slots, chunk_blocks = sizes
     flat_head, slot = tl.program_id(0) // slots, tl.program_id(0) % slots
     head = flat_head % kv_heads
     form_block = flat_head.to(tl.int64) * blocks
@@ -83,7 +84,7 @@ def _own_chunk(lengths: Lengths, sizes: "tuple[tl.tensor, ...]") -> Chunk:
         form_block,
         (tl.program_id(0) - index).to(tl.int64),
         programs,
-        sequence.to(tl.int64) * shares_batch + head.to(tl.int64) * shares_head,
+        sequence.to(tl.int64) * batch_stride + head.to(tl.int64) * head_stride,
     )
 
 
@@ -105,6 +106,7 @@ def _weights(shares: "tl.tensor | None", chunk: Chunk, block: tl.tensor) -> tupl
     return exists[:, None], counts, share
 
 
+@writes("statistics")
 @triton.jit(do_not_specialize=SIZES, repr=named("statistics", "k", "v"))
 def measure_chunks(
     k: Rows,
@@ -112,8 +114,8 @@ def measure_chunks(
     statistics: tl.tensor,
     lengths: Lengths,
     shares: "tl.tensor | None",
-    shares_batch: tl.tensor,
-    shares_head: tl.tensor,
+    batch_stride: tl.tensor,
+    head_stride: tl.tensor,
     batch: tl.tensor,
     kv_heads: tl.tensor,
     k_len: tl.tensor,
@@ -122,7 +124,7 @@ def measure_chunks(
     chunk_blocks: tl.tensor,
     PITCH: tl.constexpr,
 ) -> None:
-    chunk = _own_chunk(lengths, (shares_batch, shares_head, batch, kv_heads, k_len, blocks, slots, chunk_blocks))
+    chunk = _own_chunk(lengths, (batch_stride, head_stride, batch, kv_heads, k_len, blocks, slots, chunk_blocks))
     own = statistics + tl.program_id(0).to(tl.int64) * (3 * PITCH)
     if k.form is not None:
         for part in range(k.cut.PARTS):
@@ -148,6 +150,7 @@ def measure_chunks(
             tl.store(columns + HIGH * PITCH, high)
 
 
+@writes("k.form", "v.form")
 @triton.jit(do_not_specialize=SIZES, repr=named("quantize", "k", "v"))
 def quantize_chunks(
     k: Rows,
@@ -155,8 +158,8 @@ def quantize_chunks(
     statistics: "tl.tensor | None",
     lengths: Lengths,
     shares: "tl.tensor | None",
-    shares_batch: tl.tensor,
-    shares_head: tl.tensor,
+    batch_stride: tl.tensor,
+    head_stride: tl.tensor,
     batch: tl.tensor,
     kv_heads: tl.tensor,
     k_len: tl.tensor,
@@ -165,7 +168,7 @@ def quantize_chunks(
     chunk_blocks: tl.tensor,
     PITCH: tl.constexpr,
 ) -> None:
-    chunk = _own_chunk(lengths, (shares_batch, shares_head, batch, kv_heads, k_len, blocks, slots, chunk_blocks))
+    chunk = _own_chunk(lengths, (batch_stride, head_stride, batch, kv_heads, k_len, blocks, slots, chunk_blocks))
     if k.form is not None:
         _write_keys(k, chunk, statistics, shares, PITCH)
     if v.form is not None:

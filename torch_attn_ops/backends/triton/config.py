@@ -8,6 +8,7 @@ import triton.language as tl
 
 from ...meta.call import Call, Tensors
 from ...meta.quantized import FP8_MAX, INT8_MAX, stored_width
+from ..limits import MAX_LENGTH
 from .bounds import window
 from .memory import Channels, channels
 from .softmax import Products, products_of
@@ -104,4 +105,5 @@ def weight_shift(call: Call, keys: int) -> float:
     """The log2 of a row's largest weight, if it has up to so many keys."""
     if call.fp8_values or call.dtype == torch.float16:
         return 8.0  # keeps small weights from underflowing
+    keys = keys if isinstance(keys, int) else MAX_LENGTH
     return -1.0 - keys.bit_length()  # the weights sum to under 1, so the largest bf16 values cannot overflow

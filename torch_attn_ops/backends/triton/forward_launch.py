@@ -1,6 +1,5 @@
 """The host's side of a forward call: the passes that come before the attention kernel, and that kernel's arguments."""
 
-import functools
 from typing import NamedTuple
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 from ...meta.call import Call, Tensors
 from ...meta.device import Capabilities
 from ...meta.quantized import stored_width
+from ...meta.symbols import RECORDER, cached
 from .attention import attention_forward
 from .bounds import window
 from .config import Config, Scales, Traits, configure, traits_of, weight_shift
@@ -31,7 +31,7 @@ class _Plan(NamedTuple):
     numbers: tuple[float | None, ...]  # the kernel's arguments from `batch` to `shift`
 
 
-@functools.lru_cache(maxsize=1024)
+@cached
 def _plan(call: Call, device: Capabilities, traits: Traits) -> _Plan:
     tiles = forward_tiles(call, device, traits.additive and not traits.key_mask)
     config = configure(call, tiles, traits)
@@ -52,7 +52,8 @@ def attend(
         keys, values = quantize(call, device, tensors)
 
     q = call.heads_first(tensors.q) if queries is None else queries.data
-    if config.SLICES.value > 1 and q.data_ptr() == out.data_ptr():  # one slice would overwrite what the next reads
+    if config.SLICES.value > 1 and not RECORDER.get() and q.data_ptr() == out.data_ptr():
+        # One slice would overwrite what the next reads.
         q = q.new_empty((*q.shape[:3], stored_width(call.head_dim)))[..., : call.head_dim].copy_(q)
     k = streamed(call.heads_first(tensors.k) if keys is None else keys.data, device, tiles.keys, config.qk.WIDTH.value)
     if values is None:

@@ -5,15 +5,30 @@ A tuple that holds None cannot be compared with None. And a stride of 1, which b
 nested tuple if its parent has a plain field after it, or a constant before it.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ...meta.device import Capabilities
+from ...meta.symbols import RECORDER
+
+
+def writes(*paths: str) -> Callable[[Any], Any]:
+    """Names the arguments, or fields of them, whose tensors a kernel writes. A lowered program depends on it."""
+
+    def mark(kernel: Any) -> Any:
+        kernel.written = paths
+        return kernel
+
+    return mark
 
 
 def launch(kernel: Any, device: Capabilities, programs: int, *arguments: Any, **options: Any) -> None:
     """Run on the device's current stream. The grid has one axis, because the others stop at 65,535."""
+    if (record := RECORDER.get()) is not None:
+        record(kernel, programs, arguments, options)
+        return
     index = device.device.index if device.device.type == "cuda" else -1  # torch ignores a negative one
     with torch.cuda.device(index):
         torch.cuda.set_device(index)  # gives a new thread a context, which Triton needs for its tensor maps

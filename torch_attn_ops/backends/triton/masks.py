@@ -15,8 +15,8 @@ from torch import Tensor
 from ...meta.call import Call
 from ...meta.device import Capabilities
 from .bounds import Bounds
-from .launch import launch
-from .memory import Head, Strided, row_pointers
+from .launch import launch, writes
+from .memory import Head, Strided, broadcast_strides, row_pointers
 from .names import named
 from .tiles import Tiles
 
@@ -40,7 +40,7 @@ class Mask(NamedTuple):
 
 def _broadcast(tensor: Tensor) -> Elements:
     tensor = tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor
-    return Elements(tensor, *(step * (size > 1) for size, step in zip(tensor.shape, tensor.stride(), strict=True)))
+    return Elements(tensor, *broadcast_strides(tensor))
 
 
 def survey(call: Call, device: Capabilities, mask: Tensor, tiles: Tiles) -> Mask:
@@ -93,6 +93,7 @@ def _load(
     return tl.load(rows + keys * mask.elements.key_stride, inside, other=0), inside
 
 
+@writes("mask.lists", "padded_bias")
 @triton.jit(do_not_specialize=("heads", "q_len", "k_len"), repr=named("summarize_mask"))
 def list_tiles(
     mask: Mask,

@@ -10,6 +10,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ...meta.device import Capabilities
 from ...meta.quantized import stored_width
+from ...meta.symbols import RECORDER, surely
 
 
 class Strided(NamedTuple):
@@ -52,11 +53,17 @@ def strided(tensor: Tensor) -> Strided:
     return Strided(tensor, *tensor.stride()[:3])
 
 
+def broadcast_strides(tensor: Tensor) -> list[int]:
+    """0 for a size of 1, whose stride may be anything."""
+    return [0 if surely(size == 1) else step for size, step in zip(tensor.shape, tensor.stride(), strict=True)]
+
+
 def streamed(tensor: Tensor, device: Capabilities, rows: int, columns: int) -> Stream:
     """The fastest way to load tile after tile of this size."""
     # Without TMA, Triton turns a descriptor into unvectorized loads. The driver's manual allows no stride of 0 in one.
+    # AOTInductor builds them wrongly for rows of over 128 bytes.
     strides = tensor.stride()
-    if (device.arch is not None and device.arch < 90) or 0 in strides:
+    if (device.arch is not None and device.arch < 90) or RECORDER.get() or 0 in strides:
         return strided(tensor)
     return TensorDescriptor(tensor, list(tensor.shape), list(strides), [1, 1, rows, columns])
 

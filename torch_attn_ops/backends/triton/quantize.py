@@ -1,6 +1,5 @@
 """Launches the passes that write the quantized forms: of K and V for one call, or of one tensor that is staged."""
 
-import functools
 from typing import Any
 
 import torch
@@ -20,6 +19,7 @@ from ...meta.quantized import (
     stored_width,
 )
 from ...meta.staging import Form, Sources, Staging
+from ...meta.symbols import cached
 from ..masks import key_shares
 from .chunks import MAX_CHUNKS, Rows, measure_chunks, quantize_chunks
 from .launch import launch
@@ -61,7 +61,7 @@ def write_form(staging: Staging, device: Capabilities, sources: Sources, form: F
     _write_chunks(device, staging.extent, k, v, Lengths(), sources.shares, measured=sources.mean is None)
 
 
-@functools.lru_cache(maxsize=1024)
+@cached
 def _chunks(extent: Extent) -> tuple[int, tuple[int, ...]]:
     """The number of programs, and the kernels' arguments from `batch` to `chunk_blocks`."""
     chunk_blocks = -(-key_blocks(extent.tokens) // MAX_CHUNKS.value)

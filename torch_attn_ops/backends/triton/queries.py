@@ -7,6 +7,7 @@ import triton.language as tl
 
 from ...meta.quantized import QuantizedQueries
 from .formats import ENTRY, code_scale, hadamard, in_key_order, key_slots, rotate, rotate_vector, to_codes
+from .launch import writes
 from .memory import Channels, Head, load_channels
 from .names import named
 from .sources import Source, read_part
@@ -43,6 +44,7 @@ def times_mean(
     return product
 
 
+@writes("form")
 @triton.jit(do_not_specialize=("heads", "q_len"), repr=named("quantize_q", "q"))
 def write_queries(
     q: Source, form: QuantizedQueries, heads: tl.tensor, q_len: tl.tensor, ROWS: tl.constexpr, cut: Channels

@@ -7,7 +7,7 @@ from torch import Tensor
 from ...meta import rotary as meta
 from ...meta.device import Capabilities
 from .e4m3 import as_bytes, narrow, widen
-from .launch import launch
+from .launch import launch, writes
 from .memory import Channels, Strided, channels
 from .names import named
 from .rows import laid_out, load_rows, row_blocks, rows_of, starts_of, store_rows
@@ -56,6 +56,7 @@ def turned_rows(
     return turned(widen(tile, tl.float32), partners, rotary, cos, sin, wanted[:, None], column)
 
 
+@writes("out")
 @triton.jit(do_not_specialize=("batch", "heads", "tokens", "positions", "advance"), repr=named("rotary", "out"))
 def turn_rows(
     x: Strided,

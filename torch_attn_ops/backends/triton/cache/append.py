@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from ..e4m3 import narrow, widen
+from ..launch import writes
 from ..memory import Channels, Strided
 from ..names import named
 from ..rotary import ROWS, turned_rows
@@ -14,6 +15,7 @@ from .pages import Cache, Paging, pages_of, slots_of
 from .survey import ROW, SOUND, recorded
 
 
+@writes("k_cache", "v_cache")
 @triton.jit(do_not_specialize=(*Paging._fields[1:], "batch", "kv_heads", "new_len"), repr=named("append", "k", "v"))
 def append(
     k: "Strided | None",

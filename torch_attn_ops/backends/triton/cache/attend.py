@@ -11,6 +11,7 @@ import triton.language as tl
 from ..bounds import Bounds, KeyTiles, bounds_of, hide, key_tiles
 from ..config import Config
 from ..e4m3 import widen
+from ..launch import writes
 from ..memory import Channels, Strided
 from ..names import cache_name
 from ..products import add_product
@@ -61,6 +62,7 @@ class Scoring(NamedTuple):
     weight_gain: tl.tensor  # for fp32 weights, in place of the shift of their exponents
 
 
+@writes("partials", "out", "lse")
 @triton.jit(do_not_specialize=SIZES, repr=cache_name)
 def attend(
     q: Strided,

@@ -7,6 +7,7 @@ the total lose nothing to each other's size, as they would in an lse.
 import triton
 import triton.language as tl
 
+from ..launch import writes
 from ..memory import Channels, Strided
 from ..names import named
 from ..queries import Parts
@@ -69,6 +70,7 @@ def write_results(
     tl.store(starts_of(lse, rows.sequence, rows.head, rows.token), logs, wanted)
 
 
+@writes("out", "lse")
 @triton.jit(do_not_specialize=("lse_batch_stride", "batch", "heads", "kv_heads", "q_len"), repr=named("merge", "out"))
 def merge(
     partials: Strided,

@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ....meta.call import heads_first
+from ..memory import broadcast_strides
 
 
 class Cache(NamedTuple):
@@ -28,9 +29,7 @@ class Paging(NamedTuple):
 
 
 def cache_of(tensor: Tensor, layout: str) -> Cache:
-    # The stride of a size of 1 may be anything, and Triton would draw conclusions from a 1.
-    view = heads_first(layout, tensor)
-    return Cache(tensor, *(stride * (size > 1) for size, stride in zip(view.shape, view.stride(), strict=True)))
+    return Cache(tensor, *broadcast_strides(heads_first(layout, tensor)))  # Triton draws conclusions from a stride of 1
 
 
 def divisor(page_size: int) -> tuple[int, int, int]:

@@ -1,6 +1,5 @@
 """The host's side of a call on a cache. Nothing here depends on a length or a page id."""
 
-import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 from ....meta.cache import CacheCall, CacheTensors, query_rotary
 from ....meta.device import Capabilities
 from ....meta.rotary import RotaryTensors
+from ....meta.symbols import cached, example, least, most, surely
 from ...limits import MAX_LENGTH
 from ..bounds import window
 from ..config import Config, Traits, configure, weight_shift
@@ -42,7 +42,7 @@ class _Plan(NamedTuple):
     right: int
 
 
-@functools.lru_cache(maxsize=1024)
+@cached
 def _plan(call: CacheCall, device: Capabilities, alibi: bool) -> _Plan:
     tiles = tuning.cache_tiles(call, device)
     config = configure(call, tiles, Traits(key_mask=False, additive=False, alibi=alibi, has_used=True, remainder=False))
@@ -51,10 +51,10 @@ def _plan(call: CacheCall, device: Capabilities, alibi: bool) -> _Plan:
     whole_v = channels(call.value_dim, config.VALUE_WIDTH.value)
     reading = Reading(tl.constexpr(_OPERANDS[call.out_dtype]), tl.constexpr(call.aligned_caches), whole_v)
     left, right, _ = window(call)
-    left = max(call.q_len, call.k_len) if left is None else left
+    left = most(call.q_len, call.k_len) if left is None else left
     turning = call.rotary_positions, int(call.queries_advance)
     sizes = Sizes(call.batch, call.q_len, call.new_len, call.k_len, call.rows, *turning, left)
-    cutting = _cutting(call, device, tiles, config.SLICES.value, min(left + right + tiles.queries, call.k_len))
+    cutting = _cutting(call, device, tiles, config.SLICES.value, least(left + right + tiles.queries, call.k_len))
     return _Plan(tiles, config, reading, sizes, cutting, right)
 
 
@@ -63,17 +63,18 @@ def _cutting(call: CacheCall, device: Capabilities, tiles: Tiles, slices: int, r
     if call.layout == "packed":
         tokens, row_tiles = call.q_len, call.q_len * group // tiles.queries + call.batch
     else:
-        tokens, row_tiles = call.batch * call.q_len, call.batch * max(-(-call.q_len * group // tiles.queries), 1)
-    splits, wanted, least = min(call.num_splits, key_tiles, MAX_PIECES.value), 0, tuning.LEAST_KEYS // tiles.keys
-    if splits:
-        jobs, partials = row_tiles * splits, tokens * splits * (splits > 1)
+        tokens, row_tiles = call.batch * call.q_len, call.batch * most(-(-call.q_len * group // tiles.queries), 1)
+    splits, wanted, fewest = least(call.num_splits, key_tiles, MAX_PIECES.value), 0, tuning.LEAST_KEYS // tiles.keys
+    if call.num_splits:
+        jobs, partials = row_tiles * splits, 0 if surely(splits == 1) else tokens * splits
     else:
-        if key_tiles >= 2 * least:
+        shares = key_tiles // fewest
+        if not surely(shares < 2):
             programs = (device.multiprocessors or 2) * tuning.PROGRAMS_A_MULTIPROCESSOR  # the interpreter splits too
             wanted = programs // (call.kv_heads * slices)
-        jobs = row_tiles + min(wanted, row_tiles * (key_tiles // least - 1) * (wanted > 0))
-        partials = min(wanted * call.q_len, wanted * tiles.queries // group, tokens * (key_tiles // least))
-    return Cutting(group, tiles.queries, tiles.keys, reach, splits, wanted, least, jobs, partials)
+        jobs = row_tiles + least(wanted, row_tiles * most(shares - 1, 0))
+        partials = least(wanted * call.q_len, wanted * tiles.queries // group, tokens * shares)
+    return Cutting(group, tiles.queries, tiles.keys, reach, splits, wanted, fewest, jobs, partials)
 
 
 def append_and_attend(
@@ -81,7 +82,7 @@ def append_and_attend(
 ) -> None:
     plan = _plan(call, device, tensors.alibi_slopes is not None)
     table = tensors.page_table
-    paging = table, 0 if table is None else table.stride(0), *divisor(call.page_size)
+    paging = (None, 0, *divisor(1)) if table is None else (table, table.stride(0), *divisor(call.page_size))
     records = tensors.cache_seqlens.new_empty(FIELDS, call.batch + 1)
     rotary_seqlens = tensors.rotary_seqlens if call.rotary_dim else None
     launch(
@@ -154,7 +155,7 @@ def _attend(
     if lse is None:  # cheaper than compiling a second kernel
         lse = out.new_empty(out.shape[:-1], dtype=torch.float32)
     width = partial_width(call.value_dim)
-    sums = lse.new_empty(max(plan.cutting.partials, 1) * call.heads * width)
+    sums = lse.new_empty(most(plan.cutting.partials, 1) * call.heads * width)
     results = Strided(sums, 0, width, call.heads * width), laid_out(out, call.layout), lse, tensors.sinks
     lse_batch_stride = 0 if call.layout == "packed" else call.heads * call.q_len
     sizes = lse_batch_stride, call.batch, call.heads, call.kv_heads, call.q_len
@@ -181,7 +182,7 @@ def _attend(
     )
     # A few rows can have many pieces each, and many rows cannot.
     shape = call.layout, call.batch, call.heads, call.q_len
-    rows = 1 if row_blocks(*shape, 16) <= device.multiprocessors else 16
+    rows = 1 if example(row_blocks(*shape, 16)) <= device.multiprocessors else 16
     cut = channels(call.value_dim)
     launch(
         merge,

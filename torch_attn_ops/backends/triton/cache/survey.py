@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from ..launch import writes
 from ..names import named
 from ..sequences import Lengths, nearest, span_of
 
@@ -82,6 +83,7 @@ def recorded(records: tl.tensor, FIELD: tl.constexpr, sequence: tl.tensor, batch
     return tl.load(field(records, FIELD, sequence, batch))
 
 
+@writes("records")
 @triton.jit(
     do_not_specialize=(*Sizes._fields, *Cutting._fields, "table_stride", "pages", "page_size"),
     repr=named("survey_cache"),

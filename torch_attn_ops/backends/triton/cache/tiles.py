@@ -5,6 +5,7 @@ import torch
 from ....meta.cache import CacheCall
 from ....meta.device import Capabilities
 from ....meta.quantized import stored_width
+from ....meta.symbols import example
 from ..tiles import Tiles
 
 FEW_ROWS = 16
@@ -52,7 +53,7 @@ def kind_of_work(call: CacheCall) -> str:
     if call.dtype == torch.float32:
         return "fp32"
     # Packed sequences can have any lengths. Only as many tokens as sequences is taken for a step of decoding.
-    queries = 1 if call.layout == "packed" and call.q_len <= call.batch else call.q_len
+    queries = 1 if call.layout == "packed" and example(call.q_len <= call.batch) else example(call.q_len)
     # The tiles decide the order of sums, which with num_splits=1 must not depend on the batch.
     few = call.num_splits != 1 and queries * call.heads // call.kv_heads <= FEW_ROWS
     return "few rows" if few else "many rows"
