@@ -124,7 +124,7 @@ def test_contenders_take_turns_in_changing_orders_and_get_the_median(monkeypatch
         clock[0] += next(durations[name])
         order.append(name)
 
-    monkeypatch.setattr(timing.time, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr("time.perf_counter", lambda: clock[0])
     times = timing.time_calls({name: partial(call, name) for name in "abc"}, torch.device("cpu"), rounds=3, seconds=12)
     assert times == {"a": 1, "b": 2, "c": 12}
     assert "".join(order) == "aabbcc" + "aaaabbc" + "aaaacbb" + "caaaabb"

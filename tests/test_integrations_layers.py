@@ -119,6 +119,16 @@ def test_an_sdpa_call_that_the_ops_cannot_take_runs_and_is_listed():
     assert "from 1 to 576" in str(Report(("exact",), [row]))
 
 
+def test_a_precision_that_is_refused_is_noted_and_the_rest_are_measured(monkeypatch):
+    def refusals(call, device):
+        return ["it has no FP8"] if call.fp8_values else []
+
+    monkeypatch.setattr("torch_attn_ops.backends.torch.refusals", refusals)
+    _, (row,) = rows_of(torch_attn_ops.flash, *qkv("cpu"), precisions=["int8", "fp8"], backend="torch")
+    assert list(row.errors) == list(row.seconds) == ["exact", "int8"]
+    assert "it has no FP8" in row.refusals["fp8"]
+
+
 def test_it_keeps_no_tensor_and_times_equal_calls_once(device, monkeypatch):
     timings, time_calls = [], _recorder.time_calls
     monkeypatch.setattr(_recorder, "time_calls", lambda *args, **how: timings.append(1) or time_calls(*args, **how))
@@ -157,8 +167,13 @@ def measured(module, int8, auto="exact"):
 
 REPORT = Report(
     ("exact", "int8"),
-    [measured("[red]a[/red]", 0.01), measured("[red]a[/red]", 0.03), measured("b\x1b", 0.025, "int8")]
-    + [measured("", math.nan), measured("c", 0.02)],
+    [
+        measured("[red]a[/red]", 0.01),
+        measured("[red]a[/red]", 0.03),
+        measured("b\x1b", 0.025, "int8"),
+        measured("", math.nan),
+        measured("c", 0.02),
+    ],
 )
 
 

@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import torch_attn_ops
@@ -82,6 +83,21 @@ def test_transformers_and_diffusers_layers(device, asked):
         with layers.keep_exact(model, name):
             compiled(model, "eager")(x)
         assert asked() == expected
+
+
+@pytest.mark.parametrize("method", ["ring", "ulysses"])
+def test_context_parallel_layers(method, monkeypatch):
+    attend = partial(getattr(integrations.context_parallel, method), runs_q=[9])
+    model, x = built(Attention, "cpu", attend, precision="int8"), tokens("cpu")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        expected = built(Attention, "cpu", attend, op="flash")(x)
+        assert not torch.equal(model(x), expected)
+        with layers.keep_exact(model, ""):
+            assert torch.equal(model(x), expected)
+    finally:
+        dist.destroy_process_group()
 
 
 @pytest.mark.parametrize(

@@ -193,7 +193,7 @@ def test_fp32_masks_go_with_16_bit_inputs_and_autocast_takes_mixed_ones(device):
         ([Q, K, (2, 4, 6, 8)], {}, "its tokens must be 5"),
         ([Q, K, K, (3, 6)], {}, "must broadcast"),
         ([Q, K, K, (1, 1, 1, 3, 5)], {}, "must broadcast"),
-        ([Q[1:], K[1:], K[1:], (1, 4, 3, 5)], {}, "more dimensions"),
+        ([Q[1:], K[1:], K[1:], (1, 1, 4, 3, 5)], {}, "more dimensions"),
         ([(1, *Q), (1, *K), (3, *K), (3, 1, 1, 3, 5)], {}, "attn_mask has batch sizes"),
         ([Q, K, K], {"attn_mask": torch.zeros(3, 5, dtype=torch.half)}, "attn_mask has dtype torch.float16"),
         ([Q, K, K], {"attn_mask": [True]}, "attn_mask is a list"),

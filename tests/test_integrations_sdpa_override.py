@@ -66,7 +66,7 @@ def test_torchs_own_transformer(device, asked, is_training):
     with torch.set_grad_enabled(is_training):
         with override("flash"):
             out = model(x, src_key_padding_mask=padding)
-        expected = model.double()(x.double(), src_key_padding_mask=padding)
+        expected = model.cpu().double()(x.cpu().double(), src_key_padding_mask=padding.cpu()).to(device)
     assert asked() == ["exact", "exact"]
     assert relative_error(out[~padding], expected[~padding]) < 2**-6  # a few roundings to bf16, of 2 ** -9 each
 

@@ -64,8 +64,8 @@ class Override(AttentionMode):
         self.op, self.options = op, options
 
     def sdpa(self, args: Any, kwargs: dict[str, Any]) -> Tensor:
-        inputs, options, finish = translate(*args, **kwargs)
-        return finish(attend(self.op, *inputs, **options, **self.options))
+        (q, k, v), options, finish = translate(*args, **kwargs)
+        return finish(attend(self.op, q, k, v, **options, **self.options))
 
 
 class Exact(AttentionMode):

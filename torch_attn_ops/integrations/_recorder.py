@@ -94,9 +94,12 @@ class Recorder(AttentionMode):
 def _aside(call: Callable[[], Any], device: torch.device) -> Any:
     """Leaves autograd and the generators alone, so every precision also gets the same dropout."""
     on_cpu = device.type == "cpu"
-    with torch.no_grad(), torch.random.fork_rng([] if on_cpu else [device], device_type=device.type):
-        with torch.accelerator.device_index(None if on_cpu else device.index):
-            return call()
+    with (
+        torch.no_grad(),
+        torch.random.fork_rng([] if on_cpu else [device], device_type=device.type),
+        torch.accelerator.device_index(None if on_cpu else device.index),
+    ):
+        return call()
 
 
 def _time(calls: Calls, device: torch.device) -> dict[str, float]:

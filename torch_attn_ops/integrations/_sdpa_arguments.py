@@ -87,7 +87,7 @@ def _dense(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, enable_gqa: boo
     batch: Sequence[int] = q.shape[:-3]
     is_plain = q.ndim == k.ndim == v.ndim == 4 and q.shape[0] == k.shape[0] == v.shape[0]
     if not is_plain:
-        if mask is not None and mask.ndim > max(q.ndim, k.ndim):
+        if mask is not None and mask.ndim > max(q.ndim, k.ndim, 4):
             raise ValueError(f"attn_mask has shape {tuple(mask.shape)}; it has more dimensions than query and key")
         q, k, v = (x[(None,) * (max(rank, 4) - x.ndim)] for x in (q, k, v))
         scores = _broadcast("key", k.shape[:-3], q.shape[:-3])

@@ -32,8 +32,8 @@ def scaled_dot_product_attention(
         options: for that op, such as `precision="int8"`.
     """
     check_route(op, options, DECIDED)
-    inputs, given, finish = translate(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-    return finish(attend(op, *inputs, **given, **options))
+    (q, k, v), given, finish = translate(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    return finish(attend(op, q, k, v, **given, **options))
 
 
 def override(op: str = "sage", **options: Any) -> AbstractContextManager[object]:

@@ -17,7 +17,7 @@ _BODIES = {"TagActivationCheckpoint": (0,), "CondOp": (1, 2), "WhileLoopOp": (1,
 
 def function_modes() -> list[Any]:
     """This thread's torch function modes, outermost first."""
-    return [torch._C._get_function_stack_at(at) for at in range(torch._C._len_torch_function_stack())]  # type: ignore[attr-defined]
+    return [torch._C._get_function_stack_at(at) for at in range(torch._C._len_torch_function_stack())]
 
 
 def without_torch_function_check(function: Any) -> Callable[..., Any]:
