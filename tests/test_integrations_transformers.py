@@ -52,8 +52,15 @@ def test_cross_attention_and_position_bias(device, family):
     assert sum("relative_attention_bias" in name for name in compared) == 2 * (family == "t5")
 
 
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
-@pytest.mark.parametrize("family", [*DECODERS, "t5", "bart"])
+# In transformers 5.17, `generate` cannot make a chunked mask for a static cache, whatever the attention.
+@pytest.mark.parametrize(
+    ("family", "cache"),
+    [
+        case
+        for case in itertools.product([*DECODERS, "t5", "bart"], ["dynamic", "static"])
+        if case != ("llama4", "static")
+    ],
+)
 def test_generation(device, family, cache):
     """The prompt is shorter than the windows and chunks, and the answer outgrows them."""
     model = build(family, device)

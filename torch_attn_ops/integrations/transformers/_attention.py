@@ -10,7 +10,7 @@ from torch import Tensor
 from ... import ops
 from .._route import attend
 from ._mask import Mask
-from ._plans import Band, Plan, Step, combine, reach
+from ._plans import Attend, Band, Plan, Step, combine, reach
 
 # Models pass on whatever their caller gave them, so a keyword that is not known cannot be an error. These change the
 # result.
@@ -45,7 +45,8 @@ def attention_function(op: str, options: Mapping[str, Any]) -> Callable[..., tup
         _refuse(attention_mask, kwargs)
         q, k, v = _operands(query, key, value)
         bias, sinks, bounds = kwargs.get("position_bias"), kwargs.get("s_aux"), _bounds(kwargs)
-        scores = {"scale": scaling, "softcap": kwargs.get("softcap") or 0.0, "sinks": sinks, "tensor_layout": "NHD"}
+        softcap = kwargs.get("softcap") or 0.0
+        scores: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sinks": sinks, "tensor_layout": "NHD"}
         running = {**options, "deterministic": bool(deterministic or kwargs.get("deterministic"))}
         call = functools.partial(attend, op, dropout_p=dropout, **scores, **running)
         plan, packed = _plan(module, attention_mask, q, k, kwargs)
@@ -60,7 +61,7 @@ def attention_function(op: str, options: Mapping[str, Any]) -> Callable[..., tup
             return plan.run(call, q, k, v, _extra_mask(bias, bounds, q, k)), None
 
         if decodes_exactly and q.shape[1] == 1 and not dropout and not _wants_gradient(q, k, v, sinks):
-            kvcache = functools.partial(ops.kvcache, backend=backend, **scores)
+            kvcache: Attend = functools.partial(ops.kvcache, backend=backend, **scores)
             if isinstance(plan, Step) and plan.visible.shape == k.shape[:2]:
                 return plan.decode(kvcache, q, k, v), None
             if isinstance(plan, Band) and plan.mask is None and packed is not None:

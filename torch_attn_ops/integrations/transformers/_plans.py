@@ -107,7 +107,7 @@ class Packed:
 
 def _in_tiles(x: Tensor, filler: int) -> Tensor:
     if surely(x.shape[0] % TILE == 0):
-        return x.unflatten(0, (-1, TILE))
+        return torch.unflatten(x, 0, (-1, TILE))
     count = x.shape[0] // TILE + 2  # with one tile, or no filler, a traced length would be tied to that case
     whole = pad(x, [0, 0] * (x.ndim - 1) + [0, count * TILE - x.shape[0]], value=filler)
     return whole.view(count, TILE, *x.shape[1:])
