@@ -28,6 +28,23 @@ def test_strict(device, name):
     module.assert_runs(module.exported(device, strict=True).module(), device)
 
 
+class Twice(torch.nn.Module):
+    def forward(self, q, k, v):
+        return torch.stack([flash(q, k, v, dropout_p=0.5, backend="torch") for _ in range(2)])
+
+
+def test_a_decomposed_program_trains_with_a_mask_for_each_call(device):
+    inputs = qkv(device, LARGER)
+    program = torch.export.export(Twice(), tuple(inputs)).run_decompositions()
+    found = []
+    for module in torch.compile(program.module(), backend="aot_eager"), Twice():
+        torch.manual_seed(0)
+        out = module(*[x.requires_grad_() for x in inputs])
+        found.append((out, torch.autograd.grad(out.sum(), inputs)))
+    assert not torch.equal(*found[0][0])
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["attention", "dropout"])
 def test_moved_to_a_gpu(device, name):

@@ -29,7 +29,9 @@ def draw_seed(q: Tensor) -> Tensor:
     if not torch.compiler.is_exporting():
         return torch.randint(2**62, (1,), device=q.device)
     # The same draw, on whichever device q is when the program runs. Every factory would decompose to a fixed one.
-    return torch.randint_like(q.detach()[..., :0].sum(dtype=torch.int64)[None], 2**62)
+    # `nothing` uses up no random number. Being a draw, it keeps torch 2.11 from merging two of these into one.
+    nothing = torch.rand_like(q[..., :0], dtype=torch.float32)
+    return torch.randint_like(nothing.sum()[None], 2**62, dtype=torch.int64)
 
 
 def _settle_precision(options: dict[str, Any], fixed: str | None) -> None:
