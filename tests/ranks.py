@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 TIMEOUT = 240  # seconds; a rank may have to wait while another compiles on a busy machine
+OURS = "torch_attn_ops.backends.triton", "torch_attn_ops.backends.cuda", f"{__package__}.parallel_cases"
 
 needs_gloo = pytest.mark.skipif(not (dist.is_available() and dist.is_gloo_available()), reason="needs gloo")
 
@@ -22,7 +23,9 @@ def _context():
     if torch.cuda.is_available() or "forkserver" not in multiprocessing.get_all_start_methods():
         return multiprocessing.get_context("spawn")
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch.distributed.tensor", "torch._inductor.compile_fx", "pytest"])
+    context.set_forkserver_preload(
+        [f"{__package__}.conftest", "torch.distributed.tensor", "torch._inductor.compile_fx", *OURS]
+    )
     return context
 
 

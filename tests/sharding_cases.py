@@ -6,7 +6,6 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
-from torch.distributed.tensor.debug import CommDebugMode
 
 import torch_attn_ops
 
@@ -17,9 +16,14 @@ DIMENSIONS = {"HND": "bhtc", "NHD": "bthc", "packed": "thc"}
 
 
 @functools.cache
-def mesh_of(ndim, device_type="cpu"):
+def mesh_of(ndim, device_type):
     size = dist.get_world_size()
     return init_device_mesh(device_type, (size,) if ndim == 1 else (min(2, size), max(size // 2, 1)))
+
+
+def collectives(division):
+    """How many this rank has made on the mesh. Under CommDebugMode, `torch.compile` would not compile."""
+    return sum(group._get_sequence_number_for_group() for group in mesh_of(len(division), "cpu").get_all_groups())
 
 
 def placements(division, dimensions):
@@ -62,13 +66,14 @@ def check(problem, division, others=None, result=None, attention=torch_attn_ops.
     sums = "ht" if layout == "thc" else "bht"
     result = result or division
     incoming = placed(problem.grad_out, result, layout), placed(problem.grad_lse, result, sums)
-    with CommDebugMode() as traffic:
-        out, lse = attention(**given)
-        found = torch.autograd.grad((out, lse), [given[name] for name in problem.wanted], incoming)
+    before = collectives(division)
+    out, lse = attention(**given)
+    found = torch.autograd.grad((out, lse), [given[name] for name in problem.wanted], incoming)
+    traffic = collectives(division) - before
     assert (out.placements, lse.placements) == (placements(result, layout), placements(result, sums))
     gradients = dict(zip(problem.wanted, found, strict=True))
     assert all(isinstance(x, DTensor) == isinstance(given[name], DTensor) for name, x in gradients.items())
     got = {name: whole(x) for name, x in (gradients | {"out": out, "lse": lse}).items()}
     want = dict(zip(("out", "lse"), oracle.attention(**problem.tensors), strict=True))
     torch.testing.assert_close(got, want | gradient_oracle.gradients(problem, None), atol=1e-9, rtol=1e-9)
-    return {name: getattr(x, "placements", None) for name, x in gradients.items()}, traffic.get_total_counts()
+    return {name: getattr(x, "placements", None) for name, x in gradients.items()}, traffic

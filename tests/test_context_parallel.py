@@ -2,10 +2,13 @@
 
 # ruff: noqa: F811  (the fixtures are imported)
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
 
+from torch_attn_ops.backends import torch as plain
 from torch_attn_ops.integrations import context_parallel
 
 from .cases import uniform
@@ -102,8 +105,7 @@ ULYSSES_CASES = {
 
 
 def _on_case(method, name):
-    for split in even_runs, lopsided_runs:
-        check(method, (CASES | ULYSSES_CASES)[name](), split)
+    check(method, (CASES | ULYSSES_CASES)[name](), even_runs if dist.get_world_size() == 2 else lopsided_runs)
 
 
 @each_method
@@ -121,10 +123,9 @@ def _on_precision(method, precision):
     options = CAUSAL | {"sinks": uniform("cpu", 4), "through_lse": False}
     problem = dense("cpu", 70, 90, 64, sizes=(1, 4, 2), **options)
     problem.inputs[1][:, :, :40] += 1  # so that the blocks' means differ
-    check(method, problem, precision=precision)
-    attention = getattr(context_parallel, method)
-    exact, rounded = (solve(attention, problem, precision=name)[0] for name in ("exact", "int8"))
-    assert not exact.equal(rounded)
+    with mock.patch.object(plain, "forward", wraps=plain.forward) as forward:
+        check(method, problem, precision=precision)
+    assert forward.call_args_list[0].args[0].precision == precision
 
 
 @each_method

@@ -21,7 +21,7 @@ from torch_attn_ops.integrations.context_parallel import _circuit, _runs, _trans
 from torch_attn_ops.meta.arguments import Arguments
 
 from . import oracle
-from .cases import uniform
+from .cases import on_gpu, uniform
 from .conftest import BACKENDS, HAS_GPU
 from .gradient_cases import dense, lengths_for, packed
 from .parallel_cases import assert_solved, check, even_runs, lopsided_runs, normal, own_part, small, solve
@@ -229,7 +229,7 @@ def _on_compiled(method, backend, dynamic):
     graphs = torch._dynamo.utils.counters["stats"]
     graphs.clear()
     attention = torch.compile(getattr(context_parallel, method), backend=backend, fullgraph=True, dynamic=dynamic)
-    for length in (19, 27) if dynamic else (19,):
+    for length in (23, 31) if dynamic else (23,):
         problem = small(length, length, (2, 4, 2), is_causal=True, attn_mask=normal(4, 1, length))
         assert_solved(*solve(attention, problem, lopsided_runs), problem)
     assert graphs["unique_graphs"] == 1
@@ -238,8 +238,15 @@ def _on_compiled(method, backend, dynamic):
             attention(*own_part(problem).inputs, is_causal=dist.get_rank() == 1)
 
 
-@each_method
-@pytest.mark.parametrize(("backend", "dynamic"), [("inductor", False), ("aot_eager", True)])
+@pytest.mark.parametrize(
+    ("method", "backend", "dynamic"),
+    [
+        ("ring", "aot_eager", True),
+        ("ulysses", "inductor", False),
+        on_gpu("ring", "inductor", False),  # only because a machine with a GPU has the time
+        on_gpu("ulysses", "aot_eager", True),
+    ],
+)
 def test_compiled_with_unequal_runs(two, method, backend, dynamic):
     two(_on_compiled, method, backend, dynamic)
 

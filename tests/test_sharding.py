@@ -22,9 +22,8 @@ pytest.importorskip("torch.distributed.tensor")
 
 import torch.distributed as dist  # noqa: E402
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard  # noqa: E402
-from torch.distributed.tensor.debug import CommDebugMode  # noqa: E402
 
-from .sharding_cases import check, distributed, mesh_of, placed, placements  # noqa: E402
+from .sharding_cases import check, collectives, distributed, mesh_of, placed, placements  # noqa: E402
 
 EVERY = ("q", "k", "v", "attn_mask", "sinks")
 
@@ -48,8 +47,8 @@ def options_like(division, mask="bh.."):
 
 
 def _on_placed(division, layout):
-    found, collectives = check(every_option(tensor_layout=layout), division, options_like(division))
-    assert collectives == 0
+    found, traffic = check(every_option(tensor_layout=layout), division, options_like(division))
+    assert traffic == 0
     assert found["attn_mask"] == placements(division, "bh")
     assert found["sinks"] == tuple({"b": Partial(), "h": Shard(0), "r": Replicate()}[x] for x in division)
 
@@ -62,8 +61,8 @@ def test_placed_inputs_need_no_communication(four, division, layout):
 
 def _on_broadcast():
     for shape, dimensions in ((4, 1, 1, 11), "b..."), ((8, 9, 11), "h.."), ((11,), "."):
-        found, collectives = check(every_option(mask_shape=shape), "bh", options_like("rr"))
-        assert collectives == 0
+        found, traffic = check(every_option(mask_shape=shape), "bh", options_like("rr"))
+        assert traffic == 0
         assert found["attn_mask"] == tuple(Shard(0) if x in dimensions else Partial() for x in "bh")
         check(every_option(mask_shape=shape), "bh")  # plain options get plain, whole gradients
 
@@ -97,8 +96,8 @@ def test_packed(ranks):
 
 def _on_sizes(sizes, division, result):
     kv = {name: (division, "b.tc") for name in "kv" if sizes[2] == 1 < sizes[1]}
-    found, collectives = check(every_option(sizes), division, options_like(division) | kv, result)
-    assert (collectives == 0) == (result == division)
+    found, traffic = check(every_option(sizes), division, options_like(division) | kv, result)
+    assert (traffic == 0) == (result == division)
     assert not kv or Partial() in found["k"]
 
 
@@ -199,6 +198,16 @@ def test_compiled(two):
     two(_on_compiled)
 
 
+def _on_the_cache_tag():
+    torch_attn_ops.flash(**distributed(problem_of(), "h"))
+    return torch.compiler.config.cache_key_tag
+
+
+def test_ranks_do_not_share_compiled_graphs(four):
+    """A graph holds the offsets of its rank's part of a replicated option."""
+    assert len(set(four(_on_the_cache_tag))) == 4
+
+
 def _on_inner_ops():
     problem = problem_of(is_causal=True)
     q, k, v = (placed(x, "h", "bhtc") for x in problem.inputs)
@@ -245,9 +254,9 @@ def _on_cache(mode, division, cache_division, is_silent, features, compiled=Fals
             for name, x in arguments.items()
             if name in ("q", "k", "v", "k_cache", "v_cache")
         }
-        with CommDebugMode() as traffic:
-            out, lse = kvcache(**given)
-        assert (traffic.get_total_counts() == 0) == is_silent
+        traffic = collectives(division)
+        out, lse = kvcache(**given)
+        assert (collectives(division) == traffic) == is_silent
         for name in "k_cache", "v_cache":
             arguments[name].copy_(given[name].full_tensor())
         out, lse = out.full_tensor(), lse.full_tensor()
@@ -311,7 +320,7 @@ def _on_bad_calls():
     with pytest.raises(ValueError, match=r"sinks has shape \(4,\); it must be \(heads,\) = \(8,\)"):
         torch_attn_ops.flash(q, k, v, sinks=normal(4))
     with pytest.raises(ValueError, match=r"v is on .*; it must be on the mesh of q"):
-        torch_attn_ops.flash(q, k, DTensor.from_local(problem.inputs[2], mesh_of(2)))
+        torch_attn_ops.flash(q, k, DTensor.from_local(problem.inputs[2], mesh_of(2, "cpu")))
     with pytest.raises(NotImplementedError, match="the staged ops do not take DTensors"):
         torch_attn_ops.quantize_k(k.float())
 

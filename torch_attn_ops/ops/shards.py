@@ -4,9 +4,10 @@ Each dimension of the mesh divides the batch, or the heads, or nothing. DTensor'
 each shard its own seed, and does not keep groups of heads together.
 """
 
+import functools
 import math
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from ..meta.arguments import Arguments, describe
 from ..meta.rotary_arguments import RotaryArguments, describe_rotary
+from .private import tag_compile_caches
 from .sharding import seed_of_part
 
 Axis = Literal["batch", "heads"]
@@ -108,7 +110,7 @@ class _Division:
         moved = {new for old, new in zip(held, wanted, strict=True) if not old.is_replicate()}
         if isinstance(x, DTensor):
             target = tuple(new if new in moved else Replicate() for new in wanted)
-            x = (x if target == held else x.detach().redistribute(placements=target)).to_local()
+            x = (x if target == held else cast(DTensor, x.detach()).redistribute(placements=target)).to_local()
         for at, new in enumerate(wanted):
             if isinstance(new, Shard) and new not in moved:
                 each = (x.shape[new.dim] + self.mesh.size(at) - 1) // self.mesh.size(at)
@@ -133,7 +135,7 @@ class _Division:
             if name not in self.tensors and axis in self.axes:
                 shape[_dimension(name, len(shape), axis, self.layout)] = size
         placements = self.placements(name, shape, Partial() if is_gradient else Replicate())
-        stride = tuple(math.prod(torch.sym_max(n, 1) for n in shape[at + 1 :]) for at in range(len(shape)))
+        stride: Any = tuple(math.prod(torch.sym_max(n, 1) for n in shape[at + 1 :]) for at in range(len(shape)))
         return DTensor.from_local(part, self.mesh, placements, shape=torch.Size(shape), stride=stride)
 
 
@@ -156,6 +158,12 @@ def _check(given: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         describe(given["q"], given["k"], given["v"], values, traced=True)
 
 
+@functools.cache
+def _keep_compiled_graphs_apart(rank: int) -> None:
+    """A graph holds its rank's offsets. The disk cache tells ranks apart only by their devices, which may all be 0."""
+    tag_compile_caches(f"rank-{rank}")
+
+
 @torch.no_grad()
 def run(op: Any, results: Sequence[str], args: Sequence[Any]) -> Any:
     """`results` names, for each result, the argument that it is laid out like. Plain options count as replicated."""
@@ -164,6 +172,7 @@ def run(op: Any, results: Sequence[str], args: Sequence[Any]) -> Any:
     written = [argument.name for argument in op._schema.arguments if argument.is_write]
     _check(given, tensors)
     division = _Division(tensors, given.get("tensor_layout", "HND"), written)
+    _keep_compiled_graphs_apart(division.mesh.get_rank())
     parts = given | {name: division.part(name) for name in tensors}
     if "other_size" in parts:
         parts["other_size"] = [*parts["buffer"].shape[:3], parts["other_size"][3]]

@@ -44,7 +44,7 @@ class Circuit:
         for blocks, keys, values in self._steps(k, v):
             for block in blocks:
                 at = block.rows
-                out, lse, remainder = self._attend(block, q[at], keys[block.keys], values[block.keys], precision)
+                out, lse, remainder = self._attend(block, (q[at], keys[block.keys], values[block.keys]), precision)
                 higher = top[at].maximum(lse)
                 old, new = (top[at] - higher).exp_(), (lse - higher).add_(remainder).exp_()
                 sums[at].mul_(old).addcmul_(out, new)
@@ -101,8 +101,8 @@ class Circuit:
             if arrive is not None:
                 held, spare = arrive(), held
 
-    def _attend(self, block: Block, q: Tensor, k: Tensor, v: Tensor, precision: str) -> Rows:
-        inputs = [laid_out(x, self.dim) for x in (q, k, v)]
+    def _attend(self, block: Block, inputs: Sequence[Tensor], precision: str) -> Rows:
+        inputs = [laid_out(x, self.dim) for x in inputs]
         out, lse, remainder, _ = inner.forward_with_remainder(*inputs, *block.arguments._replace(precision=precision))
         if block.left_out is not None:
             lse.masked_fill_(block.left_out, -torch.inf)
@@ -121,7 +121,7 @@ class Circuit:
         arguments, grad_lse = block.arguments._replace(precision=precision), None
         if not _takes_whole_rows(q, k, v, arguments, wanted[3]):
             # The chain rule through the merge, with the block as an attention of its own.
-            own = self._attend(block, *inputs, precision=precision)
+            own = self._attend(block, inputs, precision)
             share = (own.lse - rows.lse).add_(own.remainder - rows.remainder).exp_()
             unseen = own.lse == -torch.inf
             grad_out = (grad_out * share).masked_fill_(unseen, 0)

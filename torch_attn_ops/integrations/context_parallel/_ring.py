@@ -80,7 +80,8 @@ def _run_forward(q: Tensor, k: Tensor, v: Tensor, name: str, runs_q: Any, runs_k
     ring = _Ring((q, k, v), name, runs_q, runs_k, values)
     out, sums = _empty_results(q, k, v)
     if ring.call.batch and ring.call.heads:
-        rows = ring.circuit.forward(*ring.deal("qkk", q, k, v), sinks=ring.given.sinks, precision=ring.precision)
+        q, k, v = ring.deal("qkk", q, k, v)
+        rows = ring.circuit.forward(q, k, v, ring.given.sinks, ring.precision)
         ring.gather("q", rows.out, out)
         ring.gather("q", torch.cat(rows[1:], -1), sums)
     else:

@@ -144,5 +144,5 @@ def _bytes(x: Tensor) -> Tensor:
 
 
 def _all_to_all(received: Tensor, incoming: list[int], sent: Tensor, outgoing: list[int], group: Any) -> Any:
-    splits = ([count * sent.itemsize for count in counts] for counts in (incoming, outgoing))
-    return dist.all_to_all_single(_bytes(received), _bytes(sent), *splits, group=group, async_op=True)
+    incoming, outgoing = ([count * sent.itemsize for count in counts] for counts in (incoming, outgoing))
+    return dist.all_to_all_single(_bytes(received), _bytes(sent), incoming, outgoing, group=group, async_op=True)

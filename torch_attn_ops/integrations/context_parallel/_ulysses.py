@@ -33,7 +33,7 @@ def ulysses_attention(
     # As "NHD", the output of a batch of one is ready to send.
     inputs = [x.transpose(1, 2) if dim == 2 else x for x in (q, k, v)]
     runs, ends = runs_q + runs_k + runs_k, ends_q + ends_k + ends_k
-    q, k, v = _trade(inputs, lengths, totals, runs, ends, True, False, group.group_name)
+    q, k, v = _trade(inputs, lengths, totals, runs, ends, True, False, group.group_name, rank)
 
     seed = torch.randint(2**62, (1,), device=q.device) if given.dropout_p else None
     outs = []
@@ -45,7 +45,7 @@ def ulysses_attention(
         keys, values = (_narrow(x, -2, kv_span, used[rank][0]) for x in (k, v))
         outs.append(inner.forward(_narrow(q, -2, span, owned[rank][0]), keys, values, False, *arguments)[0])
     out = outs[0] if len(outs) == 1 else torch.cat(outs, -2)
-    result: Tensor = _trade([out], lengths[:1], totals[:1], runs_q, ends_q, False, dim == 2, group.group_name)[0]
+    result: Tensor = _trade([out], lengths[:1], totals[:1], runs_q, ends_q, False, dim == 2, group.group_name, rank)[0]
     return result.transpose(1, 2) if dim == 2 else result
 
 
@@ -103,6 +103,7 @@ def _run_trade(
     to_heads: bool,
     heads_first: bool,
     name: str,
+    rank: int,
 ) -> list[Tensor]:
     group, dim = group_named(name), xs[0].ndim - 3
     arrivals: list[Any] = [
@@ -113,7 +114,7 @@ def _run_trade(
     ]
     if to_heads:
         return [laid_out(arrive(), dim) for arrive in arrivals]
-    results = _traced_trade(xs, lengths, totals, runs, ends, to_heads, heads_first, name)
+    results = _traced_trade(xs, lengths, totals, runs, ends, to_heads, heads_first, name, rank)
     for arrive, result in zip(arrivals, results, strict=True):
         arrive(tokens_first(result, dim))
     return results
@@ -128,8 +129,9 @@ def _traced_trade(
     to_heads: bool,
     heads_first: bool,
     name: str,
+    rank: int,
 ) -> list[Tensor]:
-    results, rank, dim = [], group_named(name).rank(), xs[0].ndim - 3
+    results, dim = [], xs[0].ndim - 3
     for x, length, total, bounds in zip(xs, lengths, totals, _each(ends, len(xs)), strict=True):
         if to_heads:
             heads = bounds[2 * rank + 1] - bounds[2 * rank]
@@ -141,20 +143,22 @@ def _traced_trade(
 
 class _Trade(Formula):
     @staticmethod
-    def forward(ctx: Any, sizes: Any, to_heads: bool, heads_first: bool, name: str, *xs: Tensor) -> tuple[Tensor, ...]:
-        ctx.sizes, ctx.to_heads, ctx.name = sizes, to_heads, name
+    def forward(
+        ctx: Any, sizes: Any, to_heads: bool, heads_first: bool, name: str, rank: int, *xs: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.sizes, ctx.to_heads, ctx.place = sizes, to_heads, (name, rank)
         with recording():
-            results = _trade(xs, *sizes, to_heads, heads_first, name)
+            results = _trade(xs, *sizes, to_heads, heads_first, name, rank)
         ctx.mark_non_differentiable(*[y for x, y in zip(xs, results, strict=True) if not x.requires_grad])
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        needed = [at for at, need in enumerate(ctx.needs_input_grad[4:]) if need]
+        needed = [at for at, need in enumerate(ctx.needs_input_grad[5:]) if need]
         sizes = [[n for at in needed for n in _each(values, len(grads))[at]] for values in ctx.sizes]
-        found = _trade([grads[at] for at in needed], *sizes, not ctx.to_heads, False, ctx.name)
+        found = _trade([grads[at] for at in needed], *sizes, not ctx.to_heads, False, *ctx.place)
         by_input = dict(zip(needed, found, strict=True))
-        return None, None, None, None, *map(by_input.get, range(len(grads)))
+        return None, None, None, None, None, *map(by_input.get, range(len(grads)))
 
 
 def _with_gradient(xs: list[Tensor], *rest: Any) -> Any:
@@ -166,11 +170,12 @@ def _with_gradient(xs: list[Tensor], *rest: Any) -> Any:
 
 # Trades runs of tokens for runs of heads, or back, in tensors that are "NHD" or packed. For each tensor in turn,
 # `lengths` has this rank's tokens, `totals` those of all, `runs` each rank's, and `ends` each rank's first head and
-# the one after its last. `heads_first` orders the memory of what comes back as "HND".
+# the one after its last. `heads_first` orders the memory of what comes back as "HND". The shapes depend on `rank`,
+# so it has to be in the graph, which is what the compiler's disk cache goes by.
 _trade = inner.opaque(
     "_trade_heads",
     "(Tensor[] xs, SymInt[] lengths, SymInt[] totals, SymInt[] runs, SymInt[] ends, bool to_heads, bool heads_first, "
-    "str group) -> Tensor[]",
+    "str group, int rank) -> Tensor[]",
     _run_trade,
     _traced_trade,
 )
