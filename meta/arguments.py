@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .call import TENSOR_OPTIONS, Call, Tensors
-from .checks import Spec, check_inputs, check_tensor_options, check_values, surely
+from .checks import Spec, check_inputs, check_tensor_options, check_values
+from .symbols import surely
 
 
 class Arguments(NamedTuple):

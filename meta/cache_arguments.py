@@ -24,9 +24,9 @@ from .checks import (
     check_values,
     count_sequences,
     read_sizes,
-    surely,
 )
 from .rotary_arguments import read_tables
+from .symbols import surely
 
 
 class CacheArguments(NamedTuple):

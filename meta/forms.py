@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .arguments import Arguments, build, separate, spec_of
 from .call import Call, Staged, Tensors
-from .checks import Spec, check_choice, check_given, differ, surely
+from .checks import Spec, check_choice, check_given, differ
 from .quantized import (
     FORMAT_VERSION,
     FORMS,
@@ -28,6 +28,7 @@ from .quantized import (
     stored_fields,
 )
 from .staging import Staging
+from .symbols import surely
 
 Specs = tuple[Spec, ...]
 

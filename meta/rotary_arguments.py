@@ -18,9 +18,9 @@ from .checks import (
     check_together,
     count_sequences,
     read_sizes,
-    surely,
 )
 from .rotary import Rotary, RotaryTensors
+from .symbols import surely
 
 
 class RotaryArguments(NamedTuple):

@@ -20,9 +20,9 @@ from .checks import (
     check_shape,
     check_together,
     read_sizes,
-    surely,
 )
 from .staging import Staging
+from .symbols import surely
 
 
 class StagingArguments(NamedTuple):

@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Value = TypeVar("Value", int, bool)
@@ -24,13 +25,14 @@ def surely(condition: bool | torch.SymBool) -> bool:
 
     A fault that depends on those sizes is left to the real op, which runs the same checks.
     """
-    if isinstance(condition, bool):
+    in_dynamo = is_dynamo_compiling()  # which passes a symbolic condition off as a bool
+    if isinstance(condition, bool) and not in_dynamo:
         return condition
     from torch.fx.experimental.symbolic_shapes import statically_known_true  # imports sympy, which is slow
 
     if statically_known_true(condition):
         return True
-    if (assumed := _ASSUMED.get()) is None:
+    if in_dynamo or (assumed := _ASSUMED.get()) is None:
         return False
     holds, opposite = example(cast(bool, condition)), torch.sym_not(condition)
     if not statically_known_true(opposite):

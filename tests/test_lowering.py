@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.export import Dim
 from torch.export.passes import move_to_device_pass
 
 import torch_attn_ops
+import torch_attn_ops.integrations  # registers its ops
 from torch_attn_ops import lower_to_triton
 from torch_attn_ops.lowering import calls
 
@@ -61,9 +63,10 @@ def test_a_lowered_program_gives_the_back_ends_bits_at_other_sizes(case, device)
             assert torch.equal(bits(ours), bits(theirs))
 
 
-def test_every_inner_op_is_lowered_but_for_gradients_and_debugging():
+def test_every_inner_op_is_lowered_but_for_gradients_debugging_and_transfers():
     inner = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("attn::_")}
     left_out = {"_backward", "_backward_with_remainder", "_no_backward", "_probabilities"}
+    left_out |= {"_survey_runs", "_check_runs", "_ring_forward", "_ring_backward", "_trade_heads"}
     assert inner - {op.name() for op in calls.LOWERED} == {f"attn::{name}" for name in left_out}
 
 
@@ -186,3 +189,10 @@ def test_the_package_runs_without_this_library(case, dynamic, device, tmp_path):
     if case == "flat":
         pool = got[-3]
         assert json.loads(done.stdout)[-1] < pool.nbytes / 4  # so no cache was copied
+
+
+@pytest.mark.gpu
+def test_the_example_times_a_package():
+    example = Path(__file__).parents[1] / "docs" / "examples" / "lowered_package.py"
+    report = run_python(example.read_text(), "--heads", 2, "--tokens", 300)
+    assert [line.split()[0] for line in report.splitlines()[1:]] == ["sdpa", "package", "triton", "library"]

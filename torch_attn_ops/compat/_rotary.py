@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .. import ops
-from ..meta.checks import surely
+from ..meta.symbols import surely
 
 __all__ = ["apply_rotary_emb", "apply_rotary_emb_func"]
 

@@ -106,8 +106,8 @@ def lower(program: ExportedProgram) -> ExportedProgram:
         lowered: ExportedProgram = program.run_decompositions({})
     if left := sorted({str(op) for _, op in _calls_in(lowered)}):
         raise ValueError(
-            f"{', '.join(left)} cannot be lowered. That holds for gradients, for calls inside torch.cond or a loop, "
-            "and for ops that write to an argument once run_decompositions has been run"
+            f"{', '.join(left)} cannot be lowered. That holds for gradients, for ring and Ulysses attention, for calls "
+            "inside torch.cond or a loop, and for ops that write to an argument once run_decompositions has been run"
         )
     return lowered
 

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from ..meta.arguments import Arguments, describe
-from ..meta.checks import surely
 from ..meta.outputs import Gradients
 from ..meta.rotary_arguments import RotaryArguments, describe_rotary
+from ..meta.symbols import surely
 from .library import LIBRARY
 
 Dims = dict[str, int]  # for each mapped argument, its mapped dimension

@@ -10,9 +10,10 @@ from typing_extensions import Unpack
 from ..dispatch import with_alignment
 from ..meta.cache import CacheCall, CacheTensors
 from ..meta.cache_arguments import CacheArguments, describe_cache
-from ..meta.checks import check_given, surely
+from ..meta.checks import check_given
 from ..meta.lengths import check_sequences
 from ..meta.overlap import check_caches
+from ..meta.symbols import surely
 from . import cache_inner
 from .attention import Function
 from .autocast import autocast_to_cache

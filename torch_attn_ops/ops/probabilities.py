@@ -9,7 +9,7 @@ from torch import Tensor
 from ..backends.torch.probabilities import probabilities
 from ..meta.arguments import describe
 from ..meta.call import Call
-from ..meta.checks import surely
+from ..meta.symbols import surely
 from . import inner
 from .attention import draw_seed
 from .autocast import autocast

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._plans import TILE, Band, Chunks, Packed, Plan, Step, reach, surely
+from ...meta.symbols import surely
+from ._plans import TILE, Band, Chunks, Packed, Plan, Step, reach
 from ._rules import Rule, read_rule
 
 

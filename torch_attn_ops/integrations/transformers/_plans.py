@@ -10,17 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ...meta.symbols import surely
+
 Attend = Callable[..., Tensor]
 
 # A dense mask of this many rows is cheap. Smaller tiles would give packed sequences more empty bounds.
 TILE = 512
-
-
-def surely(condition: bool) -> bool:
-    """Whether it holds at all the sizes that are being traced. `meta`'s test for a plain bool would be a guard here."""
-    from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow, but transformers has imported it
-
-    return statically_known_true(condition)
 
 
 def reach(left: int, right: int) -> dict[str, Any]:
