@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import pytest
 import torch
 
+from torch_attn_ops.dispatch import gradients
+
 from .conftest import BACKENDS
 from .ops_helpers import randn
 
@@ -97,8 +99,14 @@ class Tiny:
 
 
 def watch_precisions(monkeypatch):
-    """A list that gains the precision of each forward pass that a back end serves."""
+    """A list that gains the precision of each forward pass that a back end serves, but for a backward's own."""
     precisions = []
+
+    def repeated(*args, run=gradients.forward):
+        run(*args)
+        precisions.pop()
+
+    monkeypatch.setattr(gradients, "forward", repeated)
     for name in BACKENDS:
         module = importlib.import_module(f"torch_attn_ops.backends.{name}")
 

@@ -1,6 +1,8 @@
 """The released interface: schemas, signatures, error messages and explain()."""
 
+import importlib
 import inspect
+import textwrap
 
 import pytest
 import torch
@@ -69,6 +71,27 @@ attn::_no_backward(Tensor grad, SymInt[] size, ScalarType dtype, str reason) -> 
 attn::_forward_with_remainder(QKV, ARGUMENTS) -> (Tensor out, Tensor lse, Tensor remainder, Tensor used_seed)
 attn::_backward_with_remainder(QKV, Tensor out, Tensor lse, Tensor remainder, INCOMING, ARGUMENTS)
     -> (Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor grad_attn_mask, Tensor grad_sinks)""",
+    )
+
+
+def test_schemas_of_context_parallelism_are_those_that_stored_programs_hold():
+    """They name a process group, so no fixture can run them."""
+    importlib.import_module("torch_attn_ops.integrations.context_parallel")
+    names = "_survey_runs", "_check_runs", "_trade_heads", "_ring_forward", "_ring_backward"
+    text = "\n".join(str(getattr(torch.ops.attn, name).default._schema) for name in names)
+    text = text.replace(ARGUMENTS, "ARGUMENTS").replace(QKV, "QKV")
+    text = "\n".join(textwrap.fill(line, 110, subsequent_indent="    ") for line in text.splitlines())
+    assert_expected_inline(
+        text,
+        """\
+attn::_survey_runs(QKV, str group, str purpose, ARGUMENTS) -> Tensor
+attn::_check_runs(QKV, str group, SymInt[] runs_q, SymInt[] runs_k, ARGUMENTS) -> ()
+attn::_trade_heads(Tensor[] xs, SymInt[] lengths, SymInt[] totals, SymInt[] runs, SymInt[] ends, bool
+    to_heads, bool heads_first, str group, int rank) -> Tensor[]
+attn::_ring_forward(QKV, str group, SymInt[] runs_q, SymInt[] runs_k, ARGUMENTS) -> (Tensor out, Tensor sums)
+attn::_ring_backward(QKV, Tensor out, Tensor sums, Tensor grad_out, bool[] wanted, str group, SymInt[] runs_q,
+    SymInt[] runs_k, ARGUMENTS) -> (Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor grad_attn_mask, Tensor
+    grad_sinks)""",
     )
 
 
