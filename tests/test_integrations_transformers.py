@@ -173,3 +173,30 @@ def test_each_precision_is_used(device, precision):
     register("pinned", **{"op": "fp8"} if precision == "fp8" else {"precision": precision})
     error = relative_error(using(model, "pinned")(**inputs).logits[mask.bool()], want)
     assert 1e-3 < error < {"int8": 0.06, "int8_fp8": 0.12, "fp8": 0.3}[precision]
+
+
+@torch.no_grad()
+def test_bridgetower_is_bidirectional_whatever_its_layers_say(device):
+    sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 32}
+    vision = {"hidden_size": 64, "num_hidden_layers": 2, "image_size": 32}
+    inputs = {"input_ids": tokens(device, 2, 8), "pixel_values": torch.randn(2, 3, 32, 32, device=device)}
+    register()
+    features = []
+    for name in "eager", NAME:
+        torch.manual_seed(0)
+        config = transformers.BridgeTowerConfig(text_config=sizes | {"vocab_size": 256}, vision_config=vision, **sizes)
+        model = transformers.AutoModel.from_config(config, attn_implementation=name).to(device).eval()
+        features.append(model(**inputs).image_features)
+    assert 0 < relative_error(*features) < 1e-3
+
+
+@torch.no_grad()
+def test_a_write_through_a_view_of_the_mask_counts(device):
+    model, ids, logits = build("llama", device), tokens(device, 1, 9), []
+    for name in "eager", NAME:
+        config, embeddings = using(model, name).config, model.get_input_embeddings()(ids)
+        mask = transformers.masking_utils.create_causal_mask(config, embeddings, None, past_key_values=None)
+        mask[..., :4].fill_(0)
+        logits.append(model(ids, attention_mask=mask).logits)
+    assert relative_error(*logits) < 1e-4
+    assert relative_error(logits[0], model(ids).logits) > 0.01

@@ -55,6 +55,15 @@ def test_what_a_model_passes_on_from_its_caller():
         model(ids, attention_mask=torch.nn.attention.flex_attention.BlockMask.from_kv_blocks(*one_block()))
 
 
+def test_bounds_that_reach_a_call_which_they_do_not_describe():
+    model, ids = using(build("llama", "cpu"), NAME), tokens("cpu", 1, 4)
+    packing = dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), bounds([4], "cpu"))
+    with pytest.raises(ValueError, match="reached a step of decoding"):
+        model.generate(ids, min_new_tokens=2, max_new_tokens=2, **packing)
+    with pytest.raises(ValueError, match="such as a vision tower's"):
+        transformers.AttentionInterface()[NAME](torch.nn.Module(), *random_qkv("cpu", 4, 4), None, **packing)
+
+
 def one_block():
     return torch.ones(1, 1, 1, dtype=torch.int32), torch.zeros(1, 1, 1, 1, dtype=torch.int32)
 

@@ -50,6 +50,8 @@ def attention_function(op: str, options: Mapping[str, Any]) -> Callable[..., tup
         running = {**options, "deterministic": bool(deterministic or kwargs.get("deterministic"))}
         call = functools.partial(attend, op, dropout_p=dropout, **scores, **running)
         plan, packed = _plan(module, attention_mask, q, k, kwargs)
+        if bounds:
+            _refuse_strange_bounds(attention_mask is not None or _is_causal(module, kwargs), q, k)
 
         if bounds and packed is not None and bias is None:
             out = call(*[x.flatten(0, 1) for x in (q, k, v)], **bounds, **packed)
@@ -98,6 +100,24 @@ def _bounds(kwargs: Mapping[str, Any]) -> dict[str, Tensor]:
     return {} if q is None or k is None else {"cu_seqlens_q": q, "cu_seqlens_k": k}
 
 
+def _refuse_strange_bounds(is_text: bool, q: Tensor, k: Tensor) -> None:
+    """Models hand their caller's keywords to every layer and step, also to those that the bounds do not describe."""
+    if not is_text:
+        raise ValueError(
+            "cu_seq_lens_q reached a layer that has no mask and is not causal, such as a vision tower's; give that "
+            'part of the model another implementation, as in attn_implementation={"vision_config": "sdpa", ...}'
+        )
+    if q.shape[1] == 1 and k.shape[1] > 1:
+        raise ValueError("cu_seq_lens_q reached a step of decoding; a packed batch cannot be generated from")
+
+
+def _is_causal(module: torch.nn.Module, kwargs: Mapping[str, Any]) -> bool:
+    if kwargs.get("is_causal") is not None:
+        return bool(kwargs["is_causal"])
+    # BridgeTower marks its bidirectional layers as causal. That goes unnoticed, because it does not allow SDPA.
+    return getattr(module, "is_causal", False) and not type(module).__name__.startswith("BridgeTower")
+
+
 def _plan(
     module: torch.nn.Module, mask: Mask | Tensor | None, q: Tensor, k: Tensor, kwargs: Mapping[str, Any]
 ) -> tuple[Plan, dict[str, Any] | None]:
@@ -111,8 +131,7 @@ def _plan(
             return Band(mask.dense()), None  # it broadcasts, or the op says that it does not
         return mask.plan, mask.packed
 
-    is_causal, window = kwargs.get("is_causal"), kwargs.get("sliding_window")
-    is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+    is_causal, window = _is_causal(module, kwargs), kwargs.get("sliding_window")
     left, right = (-1, -1) if window is None else (window - 1, window - 1) if isinstance(window, int) else window
     options = reach(left, 0 if is_causal else right)
     if is_causal and q.shape[1] > 1:  # as in SDPA. More keys than queries are the empty slots of a static cache.

@@ -19,7 +19,7 @@ class Mask:
 
     Attributes:
         dense: makes the bool mask.
-        plan: None once the model has written to the mask.
+        plan: None once the entries have been handed out, because they may then be written to, through any view.
         packed: the options that give the same pattern within each of some packed sequences, if there are such.
         is_sized: whether the plan is right only for tensors of the mask's own sizes.
     """
@@ -44,6 +44,9 @@ class Mask:
     def shape(self) -> torch.Size:
         return torch.Size(self.sizes)
 
+    def __len__(self) -> int:
+        return self.sizes[0]
+
     def dim(self) -> int:
         return self.ndim
 
@@ -62,10 +65,8 @@ class Mask:
         if entries is None:
             zero = torch.zeros((), dtype=self.dtype, device=self.device)
             entries = torch.where(self.dense().to(self.device), zero, torch.finfo(self.dtype).min)
-        if writes:
-            self.plan = self.packed = None
         if writes or not torch.compiler.is_compiling():  # a compiled checkpoint allows no side effect
-            self.entries = entries
+            self.entries, self.plan, self.packed = entries, None, None
         return entries
 
     @classmethod
