@@ -21,7 +21,7 @@ class Sizes(NamedTuple):
 
 # No other size in these programs equals one of these. They fit one tile, which must not end up built in.
 EXAMPLE = Sizes(3, 37, 50)
-DIMS = Sizes(Dim("batch", min=1, max=64), Dim("queries", min=1, max=2**15), Dim("keys", min=1, max=2**15))
+DIMS = Sizes(Dim("batch", min=1, max=64), Dim("queries", min=1, max=2**15), Dim("keys"))
 
 
 def projected(sizes, device, dtype=torch.bfloat16):
@@ -102,6 +102,23 @@ def flat(new, pool, lengths, angles, backend):
     return ops.kvcache_with_lse(q, pool[0], pool[1], lengths, k=k, v=v, backend=backend, **tables)
 
 
+def written_inputs(sizes, device):
+    batch, queries, keys = sizes
+    shapes = (batch, queries, 4, KV_HEADS, DIM), (batch, keys, KV_HEADS, DIM), (batch, KV_HEADS, keys, DIM)
+    fused, k, v = randn(*shapes, device=device, dtype=torch.float16)
+    return fused, k.transpose(1, 2), v
+
+
+def written(fused, k, v, backend):
+    """Inputs that the program writes to first, as it does to a static cache. That gives their values new strides."""
+    q, new_k, new_v = (fused[:, :, at].transpose(1, 2) for at in range(3))
+    q *= 0.5
+    first = torch.zeros(1, dtype=torch.int64, device=q.device)
+    k.index_copy_(2, first, new_k[:, :, :1])
+    v.index_copy_(2, first, new_v[:, :, :1])
+    return ops.flash(q, k, v, backend=backend)
+
+
 def paged_inputs(sizes, device):
     batch, queries, _ = sizes
     new, *caches = randn((batch, queries, KV_HEADS, DIM), *[(60, PAGE, KV_HEADS, DIM)] * 2, device=device)
@@ -123,6 +140,7 @@ CASES = {
     "packed": (packed, packed_inputs),
     "staged": (staged, staged_inputs),
     "flat": (flat, flat_inputs),
+    "written": (written, written_inputs),
     "paged": (paged, paged_inputs),
 }
 

@@ -3,6 +3,7 @@
 import importlib.util
 import sys
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -145,7 +146,8 @@ def test_registration_waits_for_an_import_or_follows_it(tmp_path, monkeypatch, i
     name, seen = f"slow_module_{is_imported}", []
     (tmp_path / f"{name}.py").write_text("answer = 42")
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(sys, "meta_path", sys.meta_path.copy())
+    legacy = SimpleNamespace(find_module=lambda *_: None)  # as finders were before find_spec
+    monkeypatch.setattr(sys, "meta_path", [legacy, *sys.meta_path])
     if is_imported:
         importlib.import_module(name)
     when_imported(name, lambda module: seen.append(module.answer))

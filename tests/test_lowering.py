@@ -104,6 +104,27 @@ def test_sizes_that_export_left_unrelated_are_checked_when_the_program_runs(devi
         run(q, k, v[:, :, :5].contiguous())
 
 
+def test_staged_inputs_whose_batches_export_left_unrelated(device):
+    def attend(q, k, v):
+        return torch_attn_ops.sage_staged(q, torch_attn_ops.quantize_k(k, backend="triton"), v, backend="triton")[0]
+
+    inputs = qkv(device, dtype=torch.float16)
+    lowered = lower_to_triton(export(attend, *inputs, dynamic_shapes=(({0: Dim.AUTO},) * 3,)))
+    assert_same_bits(lowered.module()(*inputs), attend(*inputs))
+
+
+def test_a_length_that_depends_on_data(device):
+    def attend(q, k, v, kept):
+        at = kept.nonzero()[:, 0]
+        return torch_attn_ops.flash(q, k[:, :, at], v[:, :, at], backend="triton")
+
+    inputs, keys = qkv(device, dtype=torch.float16), torch.arange(13, device=device)
+    run = lower_to_triton(export(attend, *inputs, keys < 4)).module()
+    assert_same_bits(run(*inputs, keys > 2), attend(*inputs, keys > 2))
+    with pytest.raises(RuntimeError, match=r"u\d+ >= 1|0 < u\d|u\d+ > 0"):
+        run(*inputs, keys < 0)
+
+
 def test_what_cannot_be_lowered_is_refused(device):
     q, k, v = qkv(device)
     with pytest.raises(TypeError, match=r"program is a Program; it must be what torch\.export\.export returns"):
@@ -121,6 +142,16 @@ def test_what_cannot_be_lowered_is_refused(device):
 def test_a_branch_on_a_dynamic_size_is_refused(device, monkeypatch):
     monkeypatch.setattr("torch_attn_ops.backends.triton.bounds.most", max)
     with pytest.raises(ValueError, match="can be lowered only for sizes with"):
+        lower_to_triton(exported("far", device))
+
+
+def test_a_size_that_pytorch_makes_static_is_refused(device, monkeypatch):
+    def decompose(program, table, whole=torch.export.ExportedProgram.run_decompositions):
+        int(next(iter(program.graph.nodes)).meta["val"].shape[0])
+        return whole(program, table)
+
+    monkeypatch.setattr(torch.export.ExportedProgram, "run_decompositions", decompose)
+    with pytest.raises(ValueError, match=r"PyTorch made inputs_0\.shape\[0\].* static"):
         lower_to_triton(exported("far", device))
 
 

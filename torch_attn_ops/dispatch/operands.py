@@ -47,7 +47,8 @@ def with_whole_batch(call: Call, tensors: Tensors, staged: Staged) -> Tensors:
     """A staged call's inputs, with those of batch 1 expanded."""
 
     def expanded(tensor: Tensor) -> Tensor:
-        return tensor if tensor.shape[0] == call.batch else tensor.expand(call.batch, *tensor.shape[1:])
+        is_shared = surely(tensor.shape[0] == 1) and not surely(call.batch == 1)
+        return tensor.expand(call.batch, *tensor.shape[1:]) if is_shared else tensor
 
     return _with_forms(tensors._replace(v=expanded(tensors.v)), staged, expanded, expanded)
 

@@ -27,6 +27,7 @@ from .private import assert_when_run
 Job = TypeVar("Job", bound=Call | Staging | Rotary)
 
 _COMPILED_IN = ("head_dim", "value_dim", "dim", "rotary_dim")
+_COUNTS = ("batch", "q_len", "k_len", "new_len", "tokens")
 _MISFIT = "torch_attn_ops: the sizes of an attention call's arguments do not fit each other"
 
 
@@ -49,6 +50,9 @@ def _for_triton(call: Job) -> Job:
             if not surely(size == example(size)):
                 raise ValueError(f"the program has a call whose {name} is dynamic; to be lowered it must be static")
             changes[name] = example(size)
+    for name in _COUNTS:
+        if isinstance(size := getattr(call, name, 0), torch.SymInt) and not example(size):  # it depends on data
+            torch._check(size > 0, lambda: "torch_attn_ops: a lowered call cannot be empty")
     if isinstance(call, Call) and call.precision == "auto":
         sizes = {name: example(getattr(call, name)) for name in ("batch", "heads", "kv_heads", "q_len", "k_len")}
         typical = dataclasses.replace(call, window=tuple(map(example, call.window)), **sizes, **changes)  # type: ignore[arg-type]

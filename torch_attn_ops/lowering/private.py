@@ -30,6 +30,12 @@ def storage_of(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
+def present_value(tensor: Tensor) -> Tensor:
+    """What stands for the tensor in the functional graph. Each write to it, or to a view of it, makes another."""
+    value: Tensor = tensor.from_functional() if isinstance(tensor, FunctionalTensor) else tensor
+    return value
+
+
 def shape_env_of(values: Any) -> Any:
     """What keeps the guards on these tensors' symbolic sizes."""
     tensor: Any = traced_tensors(values)[0]

@@ -1,7 +1,7 @@
 """Traces a program again, with each inner op opened up and each of its launches recorded in the graph."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,11 +18,6 @@ from .calls import LOWERED
 _ALLOCATIONS = torch.ops.aten.empty.memory_format, torch.ops.aten.new_empty.default
 
 
-class _Buffer(NamedTuple):
-    tensor: Tensor
-    settled: bool  # its strides are the same in every trace: it is an input, or was allocated and not computed
-
-
 class _Lowering(private.TorchDispatchMode):
     """Sees each op before the program is made functional.
 
@@ -34,7 +29,9 @@ class _Lowering(private.TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._buffers: dict[int, _Buffer] = {}  # by storage: the first tensor that was seen with it
+        self._buffers: dict[int, Tensor] = {}  # by storage: the first tensor that was seen with it
+        # By id, the values whose strides are the same in every trace: inputs, allocations, and the kernels' results.
+        self._settled: dict[int, Tensor] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._note((args, kwargs), settled=True)
@@ -53,8 +50,15 @@ class _Lowering(private.TorchDispatchMode):
 
     def _note(self, values: Any, settled: bool) -> None:
         for tensor in private.traced_tensors(values):
-            if not tensor.is_complex():  # Triton has no pointer to those, so a real view counts as a buffer
-                self._buffers.setdefault(private.storage_of(tensor), _Buffer(tensor, settled))
+            # Triton has no pointer to complex numbers, so a real view of them counts as a buffer.
+            if not tensor.is_complex() and (storage := private.storage_of(tensor)) not in self._buffers:
+                self._buffers[storage] = tensor
+                if settled:
+                    self._settle(tensor)
+
+    def _settle(self, buffer: Tensor) -> None:
+        value = private.present_value(buffer)
+        self._settled[id(value)] = value
 
     def _lower(self, op: Any, args: Sequence[Any]) -> Any:
         guards = private.shape_env_of(args).guards
@@ -66,11 +70,8 @@ class _Lowering(private.TorchDispatchMode):
             raise ValueError(f"{op} can be lowered only for sizes with {conditions}; export those sizes as static")
         return results
 
-    def _buffer_of(self, tensor: Tensor) -> _Buffer:
-        return self._buffers.get(private.storage_of(tensor), _Buffer(tensor, settled=True))
-
     def _locate(self, tensor: Tensor) -> tuple[Tensor, int]:
-        buffer = self._buffer_of(tensor).tensor
+        buffer = self._buffers.get(private.storage_of(tensor), tensor)
         offset: Any = tensor.storage_offset() - buffer.storage_offset() * buffer.itemsize // tensor.itemsize
         if surely(offset == example(offset)):
             return buffer, example(offset)
@@ -78,11 +79,11 @@ class _Lowering(private.TorchDispatchMode):
         return buffer, offset
 
     def _pinned(self, value: Any) -> Any:
-        """The kernels hold the strides of this trace, and Inductor's own may lay a result out otherwise.
+        """The buffer with the strides that the kernel was told. Where it has them anyway, Inductor removes the copy.
 
-        Where it does not, it removes the copy.
+        A write gives a buffer a new value with strides of its own, and Inductor's trace may lay any result out anew.
         """
-        if not isinstance(value, Tensor) or self._buffer_of(value).settled:
+        if not isinstance(value, Tensor) or id(private.present_value(value)) in self._settled:
             return value
         with private.shape_env_of(value).suppress_guards():  # they would only be about broadcasting
             return value.new_empty_strided(value.shape, value.stride()).copy_(value)
@@ -92,6 +93,7 @@ class _Lowering(private.TorchDispatchMode):
         pinned = {name: self._pinned(value) for name, value in launch.arguments.items()}
         for name, result in private.launch_on_copies(launch.kernel, programs, pinned, launch.written).items():
             private.overwrite(launch.arguments[name], result)
+            self._settle(launch.arguments[name])
 
 
 def lower(program: ExportedProgram) -> ExportedProgram:
@@ -102,6 +104,7 @@ def lower(program: ExportedProgram) -> ExportedProgram:
         if (fault := device_fault(dispatch.probe(device))) is not None:
             advice = "; move it to the GPU with torch.export.passes.move_to_device_pass" * (device.type == "cpu")
             raise ValueError(f"the program attends on {device}, where Triton cannot: {fault}{advice}")
+    dynamic = _dynamic_sizes(program)
     with _Lowering():
         lowered: ExportedProgram = program.run_decompositions({})
     if left := sorted({str(op) for _, op in _calls_in(lowered)}):
@@ -109,7 +112,20 @@ def lower(program: ExportedProgram) -> ExportedProgram:
             f"{', '.join(left)} cannot be lowered. That holds for gradients, for ring and Ulysses attention, for calls "
             "inside torch.cond or a loop, and for ops that write to an argument once run_decompositions has been run"
         )
+    if lost := sorted(dynamic - _dynamic_sizes(lowered)):  # a package would not notice another size
+        raise ValueError(f"PyTorch made {', '.join(lost)} static as it decomposed the program; export them as static")
     return lowered
+
+
+def _dynamic_sizes(program: ExportedProgram) -> set[str]:
+    inputs = {node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")}
+    shapes = {name: x.shape for name, x in inputs.items() if isinstance(x, Tensor)}
+    return {
+        f"{name}.shape[{at}]"
+        for name, shape in shapes.items()
+        for at, size in enumerate(shape)
+        if not surely(size == example(size))
+    }
 
 
 def _calls_in(program: ExportedProgram) -> Iterator[tuple[torch.fx.Node, Any]]:

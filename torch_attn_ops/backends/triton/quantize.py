@@ -19,7 +19,7 @@ from ...meta.quantized import (
     stored_width,
 )
 from ...meta.staging import Form, Sources, Staging
-from ...meta.symbols import cached
+from ...meta.symbols import cached, most
 from ..masks import key_shares
 from .chunks import MAX_CHUNKS, Rows, measure_chunks, quantize_chunks
 from .launch import launch
@@ -68,7 +68,7 @@ def _chunks(extent: Extent) -> tuple[int, tuple[int, ...]]:
     if extent.packed:
         slots = extent.tokens // (chunk_blocks * KEY_BLOCK) + extent.batch
     else:
-        slots = -(-key_blocks(extent.tokens) // chunk_blocks)
+        slots = most(-(-key_blocks(extent.tokens) // chunk_blocks), 1)  # a tracer cannot tell that it is not 0
     batch, heads, blocks = extent.blocks
     return batch * heads * slots, (extent.batch, heads, extent.tokens, blocks, slots, chunk_blocks)
 
