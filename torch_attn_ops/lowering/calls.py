@@ -51,7 +51,7 @@ def _for_triton(call: Job) -> Job:
                 raise ValueError(f"the program has a call whose {name} is dynamic; to be lowered it must be static")
             changes[name] = example(size)
     for name in _COUNTS:
-        if isinstance(size := getattr(call, name, 0), torch.SymInt) and not example(size):  # it depends on data
+        if not example(size := getattr(call, name, 0)) and not surely(size == 0):  # it depends on data
             torch._check(size > 0, lambda: "torch_attn_ops: a lowered call cannot be empty")
     if isinstance(call, Call) and call.precision == "auto":
         sizes = {name: example(getattr(call, name)) for name in ("batch", "heads", "kv_heads", "q_len", "k_len")}
