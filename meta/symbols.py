@@ -74,6 +74,7 @@ def cached(function: Function) -> Function:
     """`lru_cache`, but for calls with symbolic sizes, which do not hash."""
     remembered = functools.lru_cache(maxsize=1024)(function)
 
+    @functools.wraps(function)
     def lookup(*args: Any) -> Any:
         return function(*args) if RECORDER.get() else remembered(*args)
 

@@ -141,7 +141,7 @@ def test_on_a_gpu_gradients_are_right_beside_cudnn_and_memory_counts_them(monkey
 
 
 def test_rows_and_targets_are_those_in_the_manual():
-    manual = (Path(__file__).parent.parent / "docs" / "cli.md").read_text(encoding="utf-8")
-    lines = re.findall(r"^\| (`.*?) \|.*\| ?([\d.]*) \|$", manual.partition("### Backward")[2].split("##")[0], re.M)
+    manual = (Path(__file__).parent.parent / "docs" / "bench-cases.md").read_text(encoding="utf-8")
+    lines = re.findall(r"^\| (`.*?) \|.*\| ?([\d.]*) \|$", manual.partition("## Backward")[2].split("##")[0], re.M)
     listed = {name: float(target) if target else None for names, target in lines for name in names.split("`")[1::2]}
     assert listed == {name: row.target for name, row in (ROWS | SERIES).items()}

@@ -81,7 +81,7 @@ def test_the_masks_and_lengths_are_as_the_manual_describes_them():
 
 
 def test_the_cases_are_those_in_the_manual():
-    manual = (Path(__file__).parent.parent / "docs" / "cli.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parent.parent / "docs" / "bench-cases.md").read_text(encoding="utf-8")
     rows = re.findall(r"^\| `(\w+)` \| `(\w+)` \| (\S+) \|.*\| `?(\w*)`? ?\| ([\d.]*) ?\|$", manual, re.M)
     listed = {name: (op, shapes.parse(shape), base or None, float(goal or 0)) for name, op, shape, base, goal in rows}
     assert listed == {name: (c.contender, c.shape, c.baseline, c.target or 0) for name, c in cases.CASES.items()}

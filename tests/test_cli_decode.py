@@ -129,7 +129,11 @@ def test_float32_has_no_fp8_cache_but_runs_the_rest():
 
 
 def test_rows_and_targets_are_those_in_the_manual():
-    manual = (Path(__file__).parent.parent / "docs" / "cli.md").read_text(encoding="utf-8").partition("### Decoding")[2]
+    manual = (
+        (Path(__file__).parent.parent / "docs" / "bench-cases.md")
+        .read_text(encoding="utf-8")
+        .partition("## Decoding")[2]
+    )
     lines = re.findall(r"^\| (`.*?) \|.*\| ?([\d.]*) \|$", manual, re.M)
     listed = {name: float(target) if target else None for names, target in lines for name in names.split("`")[1::2]}
     assert listed == {name: row.target for name, row in ROWS.items()}
