@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from ..dispatch import choose
+from ..dispatch import takes_given_lse
 from ..meta.arguments import Arguments, describe
-from ..meta.backward import backward_of
 from ..meta.outputs import accumulator
 from ..ops import inner
+from ..ops.attention import draw_seed
 from ._flash import Options, common, empty_rows_positive
 
 __all__ = ["_wrapped_flash_attn_backward", "_wrapped_flash_attn_forward"]
@@ -19,7 +19,7 @@ def _wrapped_flash_attn_forward(
     window_size_left: int, window_size_right: int, softcap: float, alibi_slopes: Tensor | None, return_softmax: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     """out, lse and probs as `flash_attn_func` gives them, and the `rng_state` that the backward pass takes."""
-    seed = torch.randint(2**62, (1,), device=q.device) if dropout_p else q.new_zeros(1, dtype=torch.int64)
+    seed = draw_seed(q) if dropout_p else q.new_zeros(1, dtype=torch.int64)
     options = common(softmax_scale, causal, (window_size_left, window_size_right), softcap)
     options |= _exact(dropout_p, seed, alibi_slopes)
     out, lse = inner.forward(q, k, v, True, **options)
@@ -76,15 +76,11 @@ def _row_products(dout: Tensor, out: Tensor) -> Tensor:
 
 
 def _takes_any_lse(q: Tensor, k: Tensor, v: Tensor, options: Options) -> bool:
-    """Whether the backward is sure to rebuild probabilities from the lse that it is given, as the kernels do.
-
-    The torch back end normalizes each row over k. A traced call does not know its back end yet.
-    """
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling():  # a traced call does not know its back end yet
         return False
     # Not the shared description: the dispatcher has not converted these values, and no call may inherit 1 for 1.0.
     call, _ = describe(q, k, v, Arguments(**options), traced=True)
-    return choose(call).backend == choose(backward_of(call, mask_gradient=False)).backend != "torch"
+    return takes_given_lse(call, mask_gradient=False)
 
 
 def _exact(dropout_p: float, seed: Tensor | None, alibi_slopes: Tensor | None) -> Options:

@@ -2,7 +2,7 @@
 
 from .cache import turn, use_cache, with_alignment
 from .choice import Choice, choose
-from .gradients import backward, check_backward
+from .gradients import backward, check_backward, takes_given_lse
 from .probe import probe
 from .run import forward, stage
 
@@ -14,6 +14,7 @@ __all__ = [
     "forward",
     "probe",
     "stage",
+    "takes_given_lse",
     "turn",
     "use_cache",
     "with_alignment",

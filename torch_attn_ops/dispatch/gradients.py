@@ -50,6 +50,18 @@ def backward(call: Call, tensors: Tensors, results: Results, gradients: Gradient
             gradient.copy_(target.view(gradient.shape))
 
 
+def takes_given_lse(call: Call, mask_gradient: bool) -> bool:
+    """Whether `backward` rebuilds probabilities from the lse that it is given, so that it may be over more keys than k.
+
+    The `torch` back end takes its own softmax over k, and so does a backward that repeats the forward. The fp8 recipe
+    counts on each row of dS adding up to dlse.
+    """
+    if choose(call).backend == "torch":
+        return False
+    choice = choose(backward_of(call, mask_gradient))
+    return choice.precision == "exact" and _ran_alike(call, choice)
+
+
 def _ran_alike(call: Call, choice: Choice[BackwardCall]) -> bool:
     """Whether the forward had the backward's precision and back end. Another back end rounds its scores otherwise."""
     exact = call.precision == "auto" and is_surely_exact(call, choice.device)

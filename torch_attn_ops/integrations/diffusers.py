@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 
 from .. import ops
 from ..ops.options import Fp8Options, SageOptions
+from . import context_parallel
 from ._hosts import require
 from ._route import attend, check_route
 from ._sdpa_arguments import DECIDED
@@ -82,8 +83,6 @@ def _mask(mask: Any, query: Tensor, key: Tensor) -> Tensor | None:
 
 
 def _across_ranks(config: Any, op: str, query: Tensor, key: Tensor, value: Tensor, call: dict[str, Any]) -> Tensor:
-    from . import context_parallel  # it registers ops, which one process has no use for
-
     group = _ranks_of(config)
     runs_q, runs_k = [query.shape[1]] * group.size(), [key.shape[1]] * group.size()
     if config.ring_anything or config.ulysses_anything:  # only these allow runs of different lengths

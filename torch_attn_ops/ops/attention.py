@@ -47,7 +47,8 @@ def _composite(with_lse: bool, with_out: bool, precision: str | None) -> Callabl
             check_given(q=q, k=k, v=v, out=out)
         _settle_precision(options, precision)
         if options.get("dropout_p"):
-            options["seed"] = draw_seed(describe(q, k, v, positional(options), traced=True)[1].q)
+            describe(q, k, v, positional(options), traced=True)
+            options["seed"] = draw_seed(q)
         # Where nothing would see the inner op, two more trips through the dispatcher would double a call's host time.
         direct = is_plain(keys) and not wants_derivatives(q, k, v, out, **options)
         if out is not None and not direct and offset_base(out) is not None:

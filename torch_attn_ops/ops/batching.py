@@ -15,7 +15,7 @@ from ..meta.arguments import Arguments, describe
 from ..meta.outputs import Gradients
 from ..meta.rotary_arguments import RotaryArguments, describe_rotary
 from ..meta.symbols import surely
-from .library import LIBRARY
+from .library import LIBRARY, named_arguments, picked
 
 Dims = dict[str, int]  # for each mapped argument, its mapped dimension
 
@@ -31,8 +31,7 @@ class Fold(NamedTuple):
 
 
 def attention_fold(one: dict[str, Any], dims: Dims) -> Fold | None:
-    values = tuple(one[name] for name in Arguments._fields if name in one)
-    call, tensors = describe(one["q"], one["k"], one["v"], values, traced=True)
+    call, tensors = describe(one["q"], one["k"], one["v"], picked(Arguments, one), traced=True)
     if tensors.seed is not None:  # dropout's mask depends on the numbers of the sequence and the head
         return None
     rows, sums = ("q", "k", "v", "out", "grad_out"), ("lse", "remainder", "grad_lse")
@@ -46,8 +45,7 @@ def attention_fold(one: dict[str, Any], dims: Dims) -> Fold | None:
 
 
 def rotary_fold(one: dict[str, Any], dims: Dims) -> Fold | None:
-    arguments = RotaryArguments(*[one[name] for name in RotaryArguments._fields if name in one])
-    call, _ = describe_rotary(one["x"], one["cos"], one["sin"], arguments, traced=True)
+    call, _ = describe_rotary(one["x"], one["cos"], one["sin"], picked(RotaryArguments, one), traced=True)
     if call.layout == "packed":
         return Fold({"x": 1}, call.heads) if dims.keys() == {"x"} else None
     return None if dims.keys() & {"cos", "sin"} else Fold({"x": 0, "offsets": 0}, call.batch)
@@ -60,7 +58,7 @@ def register_vmap(op: Any, results: Sequence[str], plan: Callable[[dict[str, Any
 
 def _mapped(op: Any, like: Sequence[str], plan: Any, info: Any, in_dims: Sequence[Any], *args: Any) -> Any:
     count = info.batch_size
-    given = {argument.name: x for argument, x in zip(op._schema.arguments, args, strict=False)}
+    given = named_arguments(op, args)
     dims = {name: dim for name, dim in zip(given, in_dims, strict=True) if isinstance(dim, int)}
     given |= {name: given[name].movedim(dim, 0) for name, dim in dims.items()}
     one = given | {name: given[name].new_empty(()).expand(given[name].shape[1:]) for name in dims}

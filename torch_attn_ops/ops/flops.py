@@ -20,6 +20,7 @@ from ..meta.device import is_capturing
 from ..meta.forms import describe_staged
 from . import cache_inner, inner
 from .late import when_imported
+from .library import named_arguments, picked
 from .private import count_as_costly
 
 Given = Mapping[str, Any]  # an op's arguments by name, without its trailing defaults
@@ -47,9 +48,8 @@ def _scores(call: Call, given: Given) -> int:
 
 def _attention(given: Given, of_keys: int = 1, of_values: int = 1) -> int:
     """With so many products over K's channels and over V's."""
-    values = Arguments(**{name: given[name] for name in Arguments._fields if name in given})
     described = describe if isinstance(given["q"], Tensor) else describe_staged
-    call, _ = described(given["q"], given["k"], given["v"], values, traced=True)
+    call, _ = described(given["q"], given["k"], given["v"], picked(Arguments, given), traced=True)
     return 2 * _scores(call, given) * (of_keys * call.head_dim + of_values * call.value_dim)
 
 
@@ -80,7 +80,7 @@ _FORMULAS: dict[Any, Callable[[Given], int]] = {
 
 
 def _count(op: Any, *args: Any, **named: Any) -> int:
-    return _FORMULAS[op](dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | named)
+    return _FORMULAS[op](named_arguments(op, args) | named)
 
 
 def _register(counter: ModuleType) -> None:

@@ -4,7 +4,7 @@ Ops are registered on a plain Library: `torch.library.custom_op` imports Dynamo 
 """
 
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -43,6 +43,16 @@ def parameters(names: Iterable[str]) -> list[inspect.Parameter]:
 def schema_of(names: Iterable[str]) -> str:
     """Those `parameters`, as they are written in a schema."""
     return ", ".join(f"{_SCHEMA_TYPES[p.annotation]} {p.name}={p.default!r}" for p in parameters(names))
+
+
+def named_arguments(op: Any, args: Sequence[Any]) -> dict[str, Any]:
+    """An op's positional arguments by name. The dispatcher leaves out trailing defaults, and so does this."""
+    return {argument.name: x for argument, x in zip(op._schema.arguments, args, strict=False)}
+
+
+def picked(kind: Any, given: Mapping[str, Any]) -> Any:
+    """One of the tuples of arguments, such as `Arguments`, from among an op's named ones."""
+    return kind(**{name: given[name] for name in kind._fields if name in given})
 
 
 def define(name: str, schema: str) -> Any:

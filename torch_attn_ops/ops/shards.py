@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from ..meta.arguments import Arguments, describe
 from ..meta.rotary_arguments import RotaryArguments, describe_rotary
+from .library import named_arguments, picked
 from .private import tag_compile_caches
 from .sharding import seed_of_part
 
@@ -151,11 +152,9 @@ def _check(given: dict[str, Any], tensors: dict[str, Tensor]) -> None:
     if mesh.get_coordinate() is None:
         raise ValueError(f"{first} is on {mesh}, which does not hold this rank")
     if "x" in given:
-        arguments = RotaryArguments(*[given[name] for name in RotaryArguments._fields if name in given])
-        describe_rotary(given["x"], given["cos"], given["sin"], arguments, traced=True)
+        describe_rotary(given["x"], given["cos"], given["sin"], picked(RotaryArguments, given), traced=True)
     elif "cache_seqlens" not in given:
-        values = tuple(given[name] for name in Arguments._fields if name in given)
-        describe(given["q"], given["k"], given["v"], values, traced=True)
+        describe(given["q"], given["k"], given["v"], picked(Arguments, given), traced=True)
 
 
 @functools.cache
@@ -167,7 +166,7 @@ def _keep_compiled_graphs_apart(rank: int) -> None:
 @torch.no_grad()
 def run(op: Any, results: Sequence[str], args: Sequence[Any]) -> Any:
     """`results` names, for each result, the argument that it is laid out like. Plain options count as replicated."""
-    given = {argument.name: x for argument, x in zip(op._schema.arguments, args, strict=False)}
+    given = named_arguments(op, args)
     tensors = {name: x for name, x in given.items() if isinstance(x, Tensor)}
     written = [argument.name for argument in op._schema.arguments if argument.is_write]
     _check(given, tensors)

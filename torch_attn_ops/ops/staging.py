@@ -46,7 +46,8 @@ def _attender(function: Function) -> Function:
         if with_out:
             check_given(out=out[0])
         if options.get("dropout_p"):
-            options["seed"] = draw_seed(describe_staged(q, k, v, positional(options), traced=True)[1].q)
+            describe_staged(q, k, v, positional(options), traced=True)
+            options["seed"] = draw_seed(q[0])
         direct = is_plain(keys) and not wants_derivatives(*q, *k, *v, *out, **options)
         if with_out and not direct and offset_base(out[0]) is not None:
             inner.check_destination(

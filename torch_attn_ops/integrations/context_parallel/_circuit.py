@@ -12,9 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ...dispatch.choice import choose
+from ...dispatch import takes_given_lse
 from ...meta.arguments import describe
-from ...meta.backward import backward_of
 from ...meta.outputs import Gradients, accumulator
 from ...ops import inner
 from ._blocks import Block, Blocks, window_of
@@ -119,7 +118,7 @@ class Circuit:
     ) -> Sequence[Tensor]:
         q, k, v = (laid_out(x, self.dim) for x in inputs)
         arguments, grad_lse = block.arguments._replace(precision=precision), None
-        if not _takes_whole_rows(q, k, v, arguments, wanted[3]):
+        if not takes_given_lse(describe(q, k, v, arguments)[0], wanted[3]):
             # The chain rule through the merge, with the block as an attention of its own.
             own = self._attend(block, inputs, precision)
             share = (own.lse - rows.lse).add_(own.remainder - rows.remainder).exp_()
@@ -150,14 +149,3 @@ def _unpacked(buffer: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     room = len(buffer) // max(sum(widths), 1)
     keys, values = buffer.split([room * width for width in widths])
     return keys.view(room, *k.shape[1:]), values.view(room, *v.shape[1:])
-
-
-def _takes_whole_rows(q: Tensor, k: Tensor, v: Tensor, arguments: tuple[object, ...], mask_gradient: bool) -> bool:
-    """Whether a block's backward can be given the out and lse of all the keys.
-
-    The `torch` back end takes its own softmax over the keys that it is given, and so does a backward whose forward had
-    another back end. The fp8 recipe counts on each row of dS adding up to dlse.
-    """
-    call, _ = describe(q, k, v, arguments)
-    job = choose(backward_of(call, mask_gradient))
-    return job.precision == "exact" and job.backend != "torch" and job.backend == choose(call).backend

@@ -10,6 +10,7 @@ from torch import Tensor
 from ...meta.arguments import Arguments
 from ...meta.checks import DESCALES
 from ...ops import inner
+from ...ops.attention import draw_seed
 from ...ops.autograd import needs_graph
 from ...ops.library import implement
 from ...ops.private import Formula, below_autograd, group_named, hide_from_dynamo, recording
@@ -35,7 +36,7 @@ def ulysses_attention(
     runs, ends = runs_q + runs_k + runs_k, ends_q + ends_k + ends_k
     q, k, v = _trade(inputs, lengths, totals, runs, ends, True, False, group.group_name, rank)
 
-    seed = torch.randint(2**62, (1,), device=q.device) if given.dropout_p else None
+    seed = draw_seed(q) if given.dropout_p else None
     outs = []
     for span in _even_parts(owned[rank], each):
         kv_span = _kv_heads(span, each)
