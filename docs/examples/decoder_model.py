@@ -145,21 +145,25 @@ class Llama(nn.Module):
 
 def load(name: str, device: torch.device | str, dtype: torch.dtype) -> Llama:
     """The model in a folder, or of that name on the Hugging Face Hub."""
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import errors, hf_hub_download
     from safetensors.torch import load_file
 
-    def fetch(*patterns: str) -> Path:
-        return Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=list(patterns)))
+    def fetch(file: str) -> Path:
+        """By name, since not every mirror of the Hub can list a model's files."""
+        return Path(name, file) if Path(name).is_dir() else Path(hf_hub_download(name, file))
 
-    folder = fetch("config.json", "generation_config.json")
-    settings = json.loads((folder / "config.json").read_bytes())
-    if (generation := folder / "generation_config.json").exists():
-        settings["eos_token_id"] = json.loads(generation.read_bytes()).get("eos_token_id", settings.get("eos_token_id"))
+    def optional(file: str, key: str, default: Any) -> Any:
+        try:
+            return json.loads(fetch(file).read_bytes()).get(key, default)
+        except (FileNotFoundError, errors.EntryNotFoundError):
+            return default
+
+    settings = json.loads(fetch("config.json").read_bytes())
+    settings["eos_token_id"] = optional("generation_config.json", "eos_token_id", settings.get("eos_token_id"))
     config = Config.from_settings(settings)  # before the weights, which are the long download
 
-    files = sorted(fetch("model*.safetensors").glob("model*.safetensors"))
-    if not files:
-        raise ValueError(f"{name} has no model*.safetensors")
+    shards = optional("model.safetensors.index.json", "weight_map", {}).values()
+    files = [fetch(file) for file in sorted(set(shards)) or ["model.safetensors"]]
     weights = {key.removeprefix("model."): x.to(device, dtype) for file in files for key, x in load_file(file).items()}
     if config.tied:
         weights.setdefault("lm_head.weight", weights["embed_tokens.weight"])
