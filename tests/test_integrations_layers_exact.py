@@ -68,8 +68,8 @@ def test_transformers_and_diffusers_layers(device, asked):
     sizes = {"hidden_size": 128, "num_attention_heads": 2, "num_hidden_layers": 2, "intermediate_size": 8}
     config = transformers.LlamaConfig(vocab_size=8, attn_implementation="kept", **sizes)
     llama = built(transformers.LlamaModel, device, config)
-    integrations.diffusers.register("kept", precision="int8")
     wan = pytest.importorskip("diffusers.models.transformers.transformer_wan")
+    integrations.diffusers.register("kept", precision="int8")
     block = built(wan.WanAttention, device, 128, 2, 64, processor=wan.WanAttnProcessor())
     block.set_attention_backend("kept")
     for model, x, name, expected in [
