@@ -60,7 +60,7 @@ def check_results(call: Call, results: Results, complete: bool) -> None:
     for name, x, (meaning, shape) in zip(Results._fields, results, (rows, sums, sums, rows, sums), strict=True):
         if x is not None and (complete or name.startswith("grad")):
             spec = x.shape, x.dtype, x.device
-            check_dtype(name, spec, FLOATS)
-            check_device(name, spec, call.device)
-            if x.shape != shape:
+            if spec[0] != shape or spec[1] not in FLOATS or spec[2] != call.device:
+                check_dtype(name, spec, FLOATS)
+                check_device(name, spec, call.device)
                 check_shape(name, spec, {meaning: shape})

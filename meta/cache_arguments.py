@@ -60,7 +60,7 @@ class CacheArguments(NamedTuple):
 
 _FP8 = torch.float8_e4m3fn
 _BESIDE_FP8 = (torch.float16, torch.bfloat16, _FP8)
-_INPUTS, _TENSOR_OPTIONS = CacheTensors._fields[:4], CacheTensors._fields[4:]
+_INPUTS, _TENSOR_OPTIONS = CacheTensors._fields[:4], frozenset(CacheTensors._fields[4:])
 _BY_SEQUENCE = ("cache_seqlens", "cache_batch_idx", "cache_leftpad", "rotary_seqlens")
 _DTYPES = {
     **dict.fromkeys((*_BY_SEQUENCE, "page_table", "cu_seqlens_q", "cu_seqlens_k_new"), INTEGERS),
@@ -84,13 +84,10 @@ def describe_cache(
         options: any of the `CacheArguments`.
     """
     call = (_build if traced else _cached)(tuple(options), *map(hashable, inputs), *map(hashable, options.values()))
-    tensors = CacheTensors._make([*inputs, *map(options.get, _TENSOR_OPTIONS)])
-    if "rotary_cos" in call.options:
-        if tensors.rotary_seqlens is None:
-            tensors = tensors._replace(rotary_seqlens=tensors.cache_seqlens)
-    elif "rotary_seqlens" in options or "rotary_cos" in options:
-        tensors = tensors._replace(rotary_cos=None, rotary_sin=None, rotary_seqlens=None)
-    return call, tensors
+    given = {name: options[name] for name in _TENSOR_OPTIONS & call.options}
+    if "rotary_cos" in given:
+        given.setdefault("rotary_seqlens", inputs[3])
+    return call, CacheTensors(*inputs, **given)
 
 
 def _build(names: tuple[str, ...], *values: Any) -> CacheCall:

@@ -1,7 +1,5 @@
 """The checks of lengths that live in tensors, made only where reading them costs nothing or was asked for."""
 
-import os
-
 import torch
 from torch import Tensor
 
@@ -11,8 +9,10 @@ from .device import is_capturing
 from .rotary import Rotary
 from .sequences import locate
 from .staging import Staging
+from .variables import reader
 
 CHECK_VARIABLE = "TORCH_ATTN_OPS_CHECK"
+_checking = reader(CHECK_VARIABLE)
 
 
 def check_lengths(call: Call, tensors: Tensors) -> None:
@@ -47,7 +47,7 @@ def check_packing(rotary: Rotary, bounds: Tensor | None) -> None:
 
 
 def _may_read(device: torch.device) -> bool:
-    return device.type == "cpu" or (os.environ.get(CHECK_VARIABLE) == "1" and not is_capturing(device))
+    return device.type == "cpu" or (_checking() == "1" and not is_capturing(device))
 
 
 def _check_bounds(name: str, bounds: Tensor | None, owner: str, tokens: int) -> None:

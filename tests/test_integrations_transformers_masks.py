@@ -62,6 +62,7 @@ def patterns(device, shown):
 @pytest.mark.parametrize("on_device", [False, True], ids=["int", "tensor"])
 def test_every_pattern_at_every_place_in_a_cache(device, side, on_device):
     places = [(14, 14, 0, 0), (6, 20, 0, 0), (5, 14, 9, 0), (5, 20, 9, 0), (5, 8, 12, 9), (1, 20, 9, 0), (1, 4, 12, 9)]
+    places += [(1, 10, 9, 0)]  # a dynamic cache's step
     if not on_device:  # queries that lie past the last key, which a static cache does not allow
         places += [(9, 6, 0, 0), (4, 9, 8, 0)]
     wrong = []

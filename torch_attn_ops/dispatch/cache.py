@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -45,7 +44,7 @@ def use_cache(call: CacheCall, tensors: CacheTensors, out: Tensor | None, lse: T
         tensors = tensors._replace(k=None, v=None)
     if out is None and tensors.k is None and tensors.v is None:
         return
-    given = _converted(tensors, _conversions(call), call)
+    given = _converted(call, tensors)
     target = out if out is None or has_aligned_rows(out) else empty_with_aligned_rows(out)
     backend_named(call.backend).use_cache(call, device, given, target, lse)
     if out is not None and target is not None and target is not out:
@@ -87,37 +86,33 @@ Conversion = Callable[[Tensor], Tensor]
 
 
 @functools.lru_cache(maxsize=1024)
-def _conversions(call: CacheCall) -> list[tuple[int, Conversion]]:
-    """For each of the call's tensors that may need one, its place in `CacheTensors` and its conversion."""
+def _conversions(call: CacheCall) -> tuple[list[str], list[tuple[str, Conversion]]]:
+    """Those of the call's tensors that need aligned rows, and each other that may need a conversion, with it."""
     by_name: dict[str, Conversion] = {
-        **dict.fromkeys(("q", "k", "v", "qv"), with_aligned_rows),
         **dict.fromkeys(("cache_seqlens", "page_table", "cache_batch_idx", "cache_leftpad"), _indices),
         **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k_new", "rotary_seqlens"), _indices),
         "alibi_slopes": lambda slopes: slopes.float().expand(call.batch, call.heads),
         "sinks": lambda sinks: sinks.float().contiguous(),
     }
-    names = [name for name in by_name if name in call.options or name in ("q", "cache_seqlens")]
-    if call.backend == "cuda":
-        by_name |= dict.fromkeys(("k_cache", "v_cache"), with_aligned_rows)
-        names += ["k_cache", "v_cache"]
-    return [(CacheTensors._fields.index(name), by_name[name]) for name in names]
+    rows = ["q", *sorted({"k", "v", "qv"} & call.options), *["k_cache", "v_cache"] * (call.backend == "cuda")]
+    return rows, [(name, how) for name, how in by_name.items() if name in call.options or name == "cache_seqlens"]
 
 
-def _converted(tensors: CacheTensors, conversions: list[tuple[int, Conversion]], call: CacheCall) -> CacheTensors:
-    values: list[Any] = list(tensors)
-    for at, convert in conversions:
-        if values[at] is not None:
-            values[at] = convert(values[at])
-    if call.rotary_dim:
-        values[_COS : _SIN + 1] = _tables(values[_COS], values[_SIN])
-        if "rotary_seqlens" not in call.options:
-            values[_POSITIONS] = values[_LENGTHS]
-    return CacheTensors._make(values)
-
-
-_LENGTHS, _COS, _SIN, _POSITIONS = map(
-    CacheTensors._fields.index, ("cache_seqlens", "rotary_cos", "rotary_sin", "rotary_seqlens")
-)
+def _converted(call: CacheCall, tensors: CacheTensors) -> CacheTensors:
+    (rows, conversions), changed = _conversions(call), {}
+    for name in rows:
+        if (x := getattr(tensors, name)) is not None and not has_aligned_rows(x):
+            changed[name] = with_aligned_rows(x)
+    for name, convert in conversions:
+        if (x := getattr(tensors, name)) is not None and (converted := convert(x)) is not x:
+            changed[name] = converted
+    if tensors.rotary_cos is not None and tensors.rotary_sin is not None and call.rotary_dim:
+        cos, sin = _tables(tensors.rotary_cos, tensors.rotary_sin)
+        if cos is not tensors.rotary_cos or sin is not tensors.rotary_sin:
+            changed |= {"rotary_cos": cos, "rotary_sin": sin}
+        if "cache_seqlens" in changed and "rotary_seqlens" not in call.options:
+            changed["rotary_seqlens"] = changed["cache_seqlens"]
+    return tensors._replace(**changed) if changed else tensors
 
 
 def _indices(indices: Tensor) -> Tensor:
@@ -134,9 +129,9 @@ def _tables(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _with_dense_rows(tensor: Tensor) -> Tensor:
-    *outer, last = tensor.stride()
-    if last == 1:
+    strides = tensor.stride()
+    if strides[-1] == 1:
         return tensor
     if tensor.shape[-1] == 1:
-        return tensor.as_strided(tensor.shape, (*outer, 1))
+        return tensor.as_strided(tensor.shape, (*strides[:-1], 1))
     return tensor.clone(memory_format=torch.contiguous_format)

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import importlib
-import os
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, cast
 
@@ -14,10 +13,12 @@ from ..meta.call import BACKENDS, Call
 from ..meta.device import Capabilities, is_capturing
 from ..meta.rotary import Rotary
 from ..meta.staging import Staging
+from ..meta.variables import reader
 from .precision import fastest_precision
 from .probe import probe
 
 BACKEND_VARIABLE = "TORCH_ATTN_OPS_BACKEND"
+_default_backend = reader(BACKEND_VARIABLE)
 _UNALIGNED = "it would have to copy the caches, whose rows are not all contiguous and 16-byte aligned"
 
 Job = TypeVar("Job", Call, BackwardCall, CacheCall, Staging, Rotary)
@@ -52,7 +53,7 @@ def backend_named(name: str) -> Backend:
 
 
 def wanted_backend(call: Call | Staging | Rotary) -> str:
-    return (os.environ.get(BACKEND_VARIABLE) or "auto") if call.backend == "auto" else call.backend
+    return (_default_backend() or "auto") if call.backend == "auto" else call.backend
 
 
 def choose(call: Call | Staging | Rotary) -> Choice[Any]:

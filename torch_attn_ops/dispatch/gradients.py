@@ -46,7 +46,9 @@ def backward(call: Call, tensors: Tensors, results: Results, gradients: Gradient
     if tensors.sinks is not None and targets.sinks is not None:
         targets = targets._replace(sinks=_sinks_gradient(tensors.sinks, results, targets.sinks))
     for gradient, target in zip(gradients, targets, strict=True):
-        if gradient is not None and target is not None and target.data_ptr() != gradient.data_ptr():
+        if gradient is None or target is None or target is gradient:
+            continue
+        if target.data_ptr() != gradient.data_ptr():
             gradient.copy_(target.view(gradient.shape))
 
 

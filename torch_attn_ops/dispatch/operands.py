@@ -26,7 +26,7 @@ def for_kernels(call: Call, tensors: Tensors) -> Tensors:
     if tensors.staged is not None:
         tensors = _with_forms(tensors, tensors.staged, _addressable_data, _dense)
     q, k, v = tensors[:3]
-    if not (has_aligned_rows(q) and has_aligned_rows(k) and has_aligned_rows(v)):
+    if not has_aligned_rows(q, k, v):
         tensors = tensors._replace(q=with_aligned_rows(q), k=with_aligned_rows(k), v=with_aligned_rows(v))
     if not call.options:
         return tensors
@@ -39,7 +39,8 @@ def for_kernels(call: Call, tensors: Tensors) -> Tensors:
 def results_for_kernels(call: Call, results: Results) -> Results:
     out, lse, remainder, grad_out, grad_lse = results
     grad_lse = None if grad_lse is None else _dense(grad_lse)
-    out, grad_out = (with_aligned_rows(x if x.dtype == call.dtype else x.to(call.dtype)) for x in (out, grad_out))
+    if not (out.dtype == grad_out.dtype == call.dtype and has_aligned_rows(out, grad_out)):
+        out, grad_out = (with_aligned_rows(x.to(call.dtype)) for x in (out, grad_out))
     return Results(out, _dense(lse), _dense(remainder), grad_out, grad_lse)
 
 
@@ -73,12 +74,13 @@ def sources(staging: Staging, x: Tensor, arguments: StagingArguments) -> Sources
     )
 
 
-def has_aligned_rows(tensor: Tensor) -> bool:
+def has_aligned_rows(*tensors: Tensor) -> bool:
     if RECORDER.get():
-        *outer, last = tensor.stride()
-        return surely(last == 1) and _surely_aligned(tensor, *outer)
-    step = _row_step(tensor.stride())
-    return step is not None and (step * tensor.itemsize | tensor.data_ptr()) % ALIGNMENT == 0
+        return all(surely(x.stride(-1) == 1) and _surely_aligned(x, *x.stride()[:-1]) for x in tensors)
+    bits = 0
+    for x in tensors:
+        bits |= _row_step(x.stride()) * x.itemsize | x.data_ptr()
+    return not bits % ALIGNMENT
 
 
 def _surely_aligned(tensor: Tensor, *strides: int) -> bool:
@@ -87,9 +89,9 @@ def _surely_aligned(tensor: Tensor, *strides: int) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _row_step(strides: tuple[int, ...]) -> int | None:
-    """What every row's offset is a multiple of; None unless rows are contiguous."""
-    return math.gcd(*strides[:-1]) if strides[-1] == 1 else None
+def _row_step(strides: tuple[int, ...]) -> int:
+    """What every row's offset is a multiple of. Unless rows are contiguous it is 1, which is never aligned."""
+    return math.gcd(*strides[:-1]) if strides[-1] == 1 else 1
 
 
 def aligned_view(tensor: Tensor) -> Tensor | None:

@@ -26,6 +26,9 @@ def forward(call: Call, tensors: Tensors, out: Tensor, lse: Tensor | None, remai
     if call.backend == "torch" or 0 in (call.batch, call.k_len) or out.numel() == 0:
         plain.forward(call, device, tensors, out, lse, remainder)
         return
+    if not call.options and tensors.staged is None and operands.has_aligned_rows(*tensors[:3], out):
+        backend_named(call.backend).forward(call, device, tensors, out, lse, remainder)
+        return
     view = operands.aligned_view(out)
     target = operands.empty_with_aligned_rows(out) if view is None else view
     backend_named(call.backend).forward(call, device, operands.for_kernels(call, tensors), target, lse, remainder)

@@ -13,9 +13,9 @@ from ..meta.call import Call
 from ..meta.checks import check_choice, check_given
 from ..meta.lengths import check_lengths
 from . import inner
-from .autograd import refuse_gradient, refuse_slopes_gradient, wants_derivatives
+from .autograd import differentiable_forward, refuse_gradient, refuse_slopes_gradient, wants_derivatives
 from .options import Fp8Options, Options, SageOptions
-from .private import is_plain, offset_base, traced_footprint
+from .private import is_at_autograd, is_plain, offset_base, traced_footprint
 from .public import Rehearsal, publish
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -60,6 +60,8 @@ def _composite(with_lse: bool, with_out: bool, precision: str | None) -> Callabl
             return out
         if direct:
             results = inner.attend(*describe(q, k, v, positional(options)), with_lse)
+        elif is_at_autograd(keys):
+            results = differentiable_forward(keys, q, k, v, with_lse, *positional(options))
         else:
             results = inner.forward(q, k, v, with_lse, *positional(options))
         return results if with_lse else results[0]

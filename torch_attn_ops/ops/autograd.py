@@ -1,5 +1,6 @@
 """The inner ops' gradients, and errors for the derivatives that they do not have."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,7 +25,7 @@ from .private import (
     traced_footprint,
 )
 
-_INPUTS = ("q", "k", "v", *Arguments._fields)  # of _Attention
+_DIFFERENTIABLE = [("q", "k", "v", *Arguments._fields).index(name) for name in Gradients._fields]  # _Attention's inputs
 _SEED = Arguments._fields.index("seed")
 _NO_DOUBLE_BACKWARD = "torch_attn_ops has no double backward: its gradients cannot be differentiated again"
 _FOR_INFERENCE = "is for inference, and has no gradient; sage has one"
@@ -53,12 +54,14 @@ class _Attention(Formula):
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
         q, k, v, out, lse, remainder, *tensors = ctx.saved_tensors
         values = [value if x is None else x for x, value in zip(tensors, ctx.values, strict=True)]
-        needed = dict(zip(_INPUTS, ctx.needs_input_grad, strict=False))
-        wanted = [needed.get(name, False) for name in Gradients._fields]
+        needed = ctx.needs_input_grad
+        wanted = [at < len(needed) and needed[at] for at in _DIFFERENTIABLE]
         grad_out = torch.zeros_like(out) if grad_out is None else grad_out
         found = inner.backward_with_remainder(q, k, v, out, lse, remainder, grad_out, grad_lse, wanted, *values)
-        gradients = Gradients(*found)
-        return tuple(getattr(gradients, name) if need else None for name, need in needed.items())
+        gradients: list[Tensor | None] = [None] * len(needed)
+        for at, gradient in itertools.compress(zip(_DIFFERENTIABLE, found, strict=True), wanted):
+            gradients[at] = gradient
+        return tuple(gradients)
 
 
 class _Inference(Formula):
@@ -91,7 +94,7 @@ def _refuse_dual_tensors(*args: Any) -> None:
         raise NotImplementedError("torch_attn_ops has no forward-mode derivatives (jvp, jacfwd); use reverse mode")
 
 
-def _forward(keys: Any, q: Tensor, k: Tensor, v: Tensor, with_lse: bool, *values: Any) -> Any:
+def differentiable_forward(keys: Any, q: Tensor, k: Tensor, v: Tensor, with_lse: bool, *values: Any) -> Any:
     if not needs_graph((q, k, v, *values)):
         with below_autograd():
             return inner.forward(q, k, v, with_lse, *values)
@@ -139,7 +142,7 @@ def _forward_out(*args: Any) -> None:
 
 def needs_graph(args: Sequence[Any]) -> bool:
     _refuse_dual_tensors(*args)
-    return torch.is_grad_enabled() and any(x.requires_grad for x in _tensors_in(args))
+    return torch.is_grad_enabled() and any_requires_grad(*args)
 
 
 def _quantize(*args: Any) -> Any:
@@ -177,7 +180,7 @@ def _first_order(op: Any, run: Callable[..., Any]) -> Callable[..., Any]:
     return kernel
 
 
-implement("_forward", "Autograd", _forward, with_keyset=True)
+implement("_forward", "Autograd", differentiable_forward, with_keyset=True)
 implement("_forward_with_remainder", "Autograd", _forward_with_remainder, with_keyset=True)
 implement("_forward_out", "Autograd", _forward_out)
 implement("_quantize", "Autograd", _quantize)

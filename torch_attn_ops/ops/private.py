@@ -58,11 +58,17 @@ def _keys(*names: str) -> torch._C.DispatchKeySet:
 
 
 _PLAIN = {_keys(*keys).raw_repr() for kind in ("CPU", "CUDA") for keys in ([kind], [kind, f"Autograd{kind}"])}
+_ABOVE_AUTOGRAD = {_keys(kind, f"Autograd{kind}").raw_repr() for kind in ("CPU", "CUDA")}
 
 
 def is_plain(keys: torch._C.DispatchKeySet) -> bool:
     """Whether only autograd lies between a call and its device: no tracer, mode, transform or tensor subclass."""
     return keys.raw_repr() in _PLAIN
+
+
+def is_at_autograd(keys: torch._C.DispatchKeySet) -> bool:
+    """Whether a call is plain, and the next kernel of an op that it calls would be that op's Autograd kernel."""
+    return keys.raw_repr() in _ABOVE_AUTOGRAD
 
 
 def without_key(key: str) -> Callable[[], Any]:

@@ -132,6 +132,8 @@ def mask_function(sdpa_mask: Callable[..., Tensor]) -> Callable[..., Mask]:
         mask = functools.partial(Mask, sizes, dtype, torch.device(device), evaluate)
         rule = None if use_vmap else read_rule(mask_function)  # vmap is for a model's own functions
         is_padded = attention_mask is not None
+        if attention_mask is not None and _only_pads(rule, attention_mask, sizes, q_offset, kv_offset):
+            return mask(Step(attention_mask[:, None, None]))
         if rule is not None and rule.left < 0 and rule.right < 0 and not rule.chunk and rule.sequences is None:
             keys = evaluate(queries=1) if is_padded else None
             plan = Step(keys) if keys is not None and q_length == 1 else Band(keys)
@@ -158,6 +160,15 @@ def mask_function(sdpa_mask: Callable[..., Tensor]) -> Callable[..., Mask]:
         return mask(Band(evaluate()) if compact is None else compact, packed)
 
     return make_mask
+
+
+def _only_pads(rule: Rule | None, padding: Tensor, sizes: Sequence[int], query: int | Tensor, first_key: int) -> bool:
+    """Whether this is an eager, causal step that sees all that is not padding. Evaluating that takes a dozen ops."""
+    if torch.compiler.is_compiling() or rule is None or isinstance(query, Tensor) or padding.dtype != torch.bool:
+        return False
+    batch, _, queries, keys = sizes
+    is_causal = (rule.left, rule.right, rule.chunk) == (-1, 0, 0) and rule.sequences is None
+    return is_causal and (queries, first_key, query + 1) == (1, 0, keys) and padding.shape == (batch, keys)
 
 
 def _any_key(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:

@@ -55,20 +55,33 @@ class Step(Band):
     def __init__(self, mask: Tensor) -> None:
         super().__init__(mask)
         batch, keys = mask.shape[0], mask.shape[-1]
-        seen = mask[:, 0, 0].cumsum(1, dtype=torch.int32)
-        ranks = torch.arange(1, keys + 1, dtype=torch.int32, device=mask.device).repeat(batch, 1)
+        shown = mask[:, 0, 0].int()
+        seen = shown.cumsum(1, dtype=torch.int32)
+        ranks = torch.arange(1, keys + 1, dtype=torch.int32, device=mask.device).expand(batch, keys).contiguous()
         self.visible = torch.searchsorted(seen, ranks, out_int32=True)
-        self.lengths = mask.sum((1, 2, 3), dtype=torch.int32)
-        self.rows = torch.arange(batch, dtype=torch.int32, device=mask.device)[:, None] * keys
+        self.lengths = shown.sum(1, dtype=torch.int32)
+        self.tables: dict[tuple[int, torch.device], tuple[Tensor, Tensor]] = {}  # with the lengths, by KV heads
 
     def decode(self, kvcache: Attend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        table = torch.add(self.visible, self.rows, alpha=k.shape[2]).to(q.device)
-        return kvcache(q, _as_pages(k), _as_pages(v), self.lengths.to(q.device), page_table=table)
+        key = k.shape[2], q.device
+        if torch.compiler.is_compiling():  # a compiled checkpoint allows no side effect
+            table, lengths = self._table(*key)
+        else:
+            table, lengths = self.tables.get(key) or self.tables.setdefault(key, self._table(*key))
+        return kvcache(q, _as_pages(k), _as_pages(v), lengths, page_table=table)
+
+    def _table(self, heads: int, device: torch.device) -> tuple[Tensor, Tensor]:
+        batch, keys = self.visible.shape
+        rows = torch.arange(batch, dtype=torch.int32, device=self.visible.device)[:, None]
+        return torch.add(self.visible, rows, alpha=heads * keys).to(device), self.lengths.to(device)
 
 
 def _as_pages(x: Tensor) -> Tensor:
     """(pages, 1, H, D), where page `b * H * S + j` is key j of sequence b. It is a view of a cache in (B, H, S, D)."""
-    _, keys, heads, dim = x.shape
+    batch, keys, heads, dim = x.shape
+    is_eager = type(x) is Tensor and not torch.compiler.is_compiling()
+    if is_eager and batch and x.stride() == (heads * keys * dim, dim, keys * dim, 1):  # the same in one op, not six
+        return x.as_strided((((batch - 1) * heads + 1) * keys, 1, heads, dim), (dim, dim, keys * dim, 1))
     rows = x.transpose(1, 2).reshape(-1, dim)
     return rows.unfold(0, (heads - 1) * keys + 1, 1)[:, None, :, ::keys].transpose(2, 3)
 
