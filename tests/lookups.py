@@ -34,6 +34,9 @@ class IdleDriver:
     def getPtr(self):  # of any handle
         return ctypes.addressof(self.memory)
 
+    def cuOccupancyMaxActiveClusters(self, *_):
+        return 0, 16
+
     def __getattr__(self, name):
         is_function = name.startswith("cu") and name[2].isupper()
         return (lambda *_: (0, self)) if is_function else getattr(self.bindings, name)

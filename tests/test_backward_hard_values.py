@@ -89,6 +89,30 @@ def test_every_score_far_from_zero(backend, precision, device, score):
     check_gradients(problem, backend, precision)
 
 
+@pytest.mark.gpu
+@pytest.mark.precisions("exact")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+def test_narrow_heads(backend, precision, device, dtype):
+    """On the cuda back end their lse and delta are subtracted by the tensor cores, lse in units of the scale."""
+
+    def narrow(**options):
+        return dense(device, 203, 333, 64, dtype=dtype, is_causal=True, **options)
+
+    def problems():
+        for scale in (-0.06, 0.0, 1e-35, 1e-20):
+            yield f"{scale=}", narrow(scale=scale)
+        for score in (-240.0, 240.0, -2000.0):
+            problem = narrow(scale=0.125)
+            q, k, _ = (x.mul_(1.6).round_().div_(2) for x in problem.inputs)
+            q[..., 0], k[..., 0] = 8, score
+            yield f"{score=}", problem
+        problem = narrow()
+        problem.inputs[2].add_(4)
+        yield "an offset in v", problem
+
+    check_each(problems(), backend, precision)
+
+
 @pytest.mark.precisions("exact")
 def test_rows_with_one_huge_score(backend, precision, device):
     """Any gap between the forward's score and the backward's would be multiplied by the score."""

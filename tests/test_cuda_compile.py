@@ -60,7 +60,7 @@ def is_clean(variant, log):
     return (
         "warning" not in log
         and "Performance Loss" not in log  # wgmma was serialized, or setmaxnreg ignored
-        and len(spills) == (1 if has_roles or isinstance(variant, Summarize) else 2)
+        and len(spills) == log.count("Compiling entry function")
         and max(spills) <= 16
         and (not has_roles or f"Used {registers} registers" in log)
     )

@@ -2,6 +2,7 @@
 
 import dataclasses
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import torch
 from torch_attn_ops import explain, flash, probe, sage
 from torch_attn_ops.cli.shapes import SHAPES, parse
 from torch_attn_ops.dispatch import choice
-from torch_attn_ops.dispatch.probe import NOT_PROBED
+from torch_attn_ops.dispatch.probe import NOT_PROBED, _properties
 from torch_attn_ops.meta.device import Capabilities
 from torch_attn_ops.meta.staging import Staging
 
@@ -89,6 +90,27 @@ def test_reaching_torch_on_a_gpu_warns_unless_it_was_named(choose):
     assert choose(backend="torch").warning is None
 
 
+@pytest.mark.parametrize(
+    ("device", "hip", "cuda", "triton"),
+    [
+        (GPU, None, "the GPU is sm75, not sm90", "the GPU is sm75, older than sm80"),
+        (GPU, "7.0", "the device is not an NVIDIA GPU", "the device, a card, is not an NVIDIA GPU"),
+        (torch.device("mps", 0), None, "the device is not an NVIDIA GPU", "the device, mps, is not an NVIDIA GPU"),
+    ],
+    ids=["Turing", "ROCm", "MPS"],
+)
+def test_other_gpus_reach_torch_and_are_told_why(choose, monkeypatch, device, hip, cuda, triton):
+    sizes = {"multi_processor_count": 40, "shared_memory_per_block_optin": 64 << 10, "L2_cache_size": 4 << 20}
+    major, minor = (9, 0) if hip else (7, 5)  # ROCm reports an MI200 with Hopper's numbers
+    card = SimpleNamespace(name="a card", major=major, minor=minor, **sizes)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    chosen = choose("wan480", card=vars(_properties.__wrapped__(device)))
+    assert (chosen.backend, chosen.precision) == ("torch", "exact")
+    assert chosen.refusals == {"cuda": [cuda], "triton": [triton]}
+    assert triton in chosen.warning
+
+
 @pytest.mark.parametrize("fault", [NOT_PROBED, "the probe's capture experiment failed: it ran"], ids=["cold", "failed"])
 def test_a_capture_that_is_not_known_to_be_safe_goes_to_triton(choose, fault):
     card = {"capture_fault": fault}
@@ -119,8 +141,8 @@ def test_the_variable_replaces_auto_only(choose, monkeypatch):
 
 def test_auto_precision_on_the_benchmark_shapes(choose):
     assert {name: choose(name).precision for name in SHAPES} == {
-        **dict.fromkeys(["wan480", "wan720", "cogvideo", "llama32k"], "int8_fp8"),
-        **dict.fromkeys(["flux", "llama8k"], "int8"),
+        **dict.fromkeys(["wan480", "wan720", "llama32k"], "int8_fp8"),
+        **dict.fromkeys(["flux", "cogvideo", "llama8k"], "int8"),
         **dict.fromkeys(["sdxl", "cross", "short"], "exact"),
     }
 
@@ -140,12 +162,12 @@ def test_auto_precision_follows_head_sizes_and_options(choose):
         return choose("wan480", options=frozenset(options), **changes).precision
 
     assert [precision(head_dim=d, value_dim=d) for d in (40, 96, 112, 192, 256)] == [
-        *("int8_fp8", "exact", "int8_fp8", "exact", "int8")
+        *("int8_fp8", "int8", "int8_fp8", "exact", "int8")
     ]
     assert precision("attn_mask") == precision("sinks") == "int8_fp8"
     assert precision("attn_mask", dense_bias=True) == precision("softcap") == precision("dropout_p") == "exact"
-    assert [precision(window=(side, side)) for side in (500, 3000, 9000)] == ["exact", "int8", "int8_fp8"]
-    assert [precision(layout="packed", batch=count) for count in (2, 5, 50)] == ["int8_fp8", "int8", "exact"]
+    assert [precision(window=(side, side)) for side in (500, 3000, 13000)] == ["exact", "int8", "int8_fp8"]
+    assert [precision(layout="packed", batch=count) for count in (1, 5, 50)] == ["int8_fp8", "int8", "exact"]
 
 
 @pytest.mark.parametrize(

@@ -150,8 +150,8 @@ def test_int8_on_activations(backend, device, dim, feature):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("last_wave", [1, 2, 3], ids=["whole tiles", "halved", "in thirds"])
+@pytest.mark.parametrize("last_wave", [1, 2, 3], ids=["full", "half", "a third"])
 def test_a_last_wave_that_is_shared_out(backend, precision, device, last_wave):
-    """The CUDA kernel divides the queries of its last tiles among the multiprocessors that would be idle."""
+    """The CUDA kernel divides its last tiles among the multiprocessors that would be idle."""
     blocks = torch.cuda.get_device_properties(device).multi_processor_count
-    check(*random_qkv(device, 180, 700, 128, heads=blocks + blocks // last_wave - 1), backend, precision)
+    check(*random_qkv(device, 180, 2700, 128, heads=blocks + blocks // last_wave - 1), backend, precision)

@@ -125,6 +125,19 @@ def test_scores_that_rise_or_fall(backend, precision, device, dim, slope):
     assert relative_l1(out, reference(q, k, v + 1, scale=1.0)[0]) < limit
 
 
+@each_dtype
+def test_scores_that_jump(backend, precision, device, dim, dtype):
+    """Each row's scores jump by another amount in a middle tile: from hardly at all to past fp32's range of weights."""
+    jumps = torch.tensor([0, 3, 6, 9, 20, 45, 52, 60, 75, 82, 90, 120, 1000], device=device)
+    q, k, v = random_qkv(device, len(jumps), 600, dim, dtype=dtype)
+    q.zero_()[..., 0] = jumps
+    k.zero_()[:, :, 260:270, 0] = 1
+    out, lse = attend_with_lse(q, k, v + 1, scale=1.0, backend=backend, precision=precision)
+    want, want_lse = reference(q, k, v + 1, scale=1.0)
+    assert max(map(relative_l1, out[0, 0], want[0, 0])) < (0.03 if precision in FP8_VALUES else 0.005)
+    torch.testing.assert_close(lse.double(), want_lse, atol=0.1, rtol=1e-5 if precision == "exact" else 0.07)
+
+
 @pytest.mark.gpu
 def test_small_weights_after_a_sink(backend, precision, device, dim):
     """Next to the first key's weight the others are too small for FP8, but together they are a twentieth of the row."""
@@ -190,10 +203,12 @@ def test_the_future_does_not_leak(backend, precision, device, dim):
         assert_same_bits(after[:, :, :-1], before[:, :, :-1])
 
 
-def test_a_later_query_and_key_change_no_bit_of_an_exact_row(backend, device, dim):
+@pytest.mark.parametrize(("spread", "growth"), [(1, 30), (6, 100)])
+def test_a_later_query_and_key_change_no_bit_of_an_exact_row(backend, device, dim, spread, growth):
     q, k, v = random_qkv(device, 700, 700, dim)
+    q *= spread
     before = attend(q, k, v, is_causal=True, backend=backend, precision="exact")
-    q[:, :, -1] *= 30
+    q[:, :, -1] *= growth
     k[:, :, -1] *= -0.5
     after = attend(q, k, v, is_causal=True, backend=backend, precision="exact")
     assert_same_bits(after[:, :, :-1], before[:, :, :-1])

@@ -1,19 +1,35 @@
 """The kernels' quantization passes write what their plain PyTorch twins do."""
 
 import importlib
+import math
 
 import pytest
 import torch
 
-from torch_attn_ops import probe, quantize_k, quantize_v
+from torch_attn_ops import probe, quantize_k, quantize_v, sage_with_lse
 from torch_attn_ops.backends.torch.quantize import quantize_keys, quantize_values
 from torch_attn_ops.meta.call import Tensors
+from torch_attn_ops.meta.quantized import FORMS, stored_fields
 
-from .cases import assert_same_bits, dense_call, random_qkv, uniform
-from .conftest import BACKENDS
+from .cases import assert_same_bits, dense_call, random_packed, random_qkv, uniform
+from .conftest import BACKENDS, HAS_HOPPER
 
 KERNELS = [name for name in BACKENDS if name != "torch"]
 FP8 = torch.float8_e4m3fn
+
+
+def unpacked(call, forms):
+    """The cuda back end's one allocation, as the forms of K and V."""
+
+    def field(address, shape, dtype):
+        start = address - forms.memory.data_ptr()
+        return forms.memory[start : start + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
+
+    def form(role, addresses, dim):
+        fields = stored_fields(role, call.key_extent, dim, FP8 if call.precision == "fp8" else torch.int8)
+        return FORMS[role](*(field(at, *kind) for at, kind in zip(addresses, fields, strict=True)))
+
+    return form("k", forms.keys, call.head_dim), form("v", forms.values, call.value_dim) if call.fp8_values else None
 
 
 @pytest.fixture(params=KERNELS)
@@ -23,7 +39,9 @@ def quantize(request, device):
     def run(k, v, precision, layout="HND"):
         if layout == "NHD":
             k, v = (x.transpose(1, 2).contiguous() for x in (k, v))
-        return module.quantize(dense_call(k, k, precision, layout), probe(device), Tensors(k, k, v))
+        call = dense_call(k, k, precision, layout)
+        forms = module.quantize(call, probe(device), Tensors(k, k, v))
+        return unpacked(call, forms) if request.param == "cuda" else forms
 
     return run
 
@@ -50,6 +68,9 @@ def assert_same_form(got, want):
         (2, 2, 300, 128, torch.bfloat16, "NHD"),
         (1, 2, 129, 128, torch.float16, "HND"),
         (1, 1, 4300, 64, torch.bfloat16, "HND"),
+        pytest.param(3, 50, 1100, 96, torch.float16, "NHD", marks=pytest.mark.gpu),
+        pytest.param(1, 7, 2500, 256, torch.bfloat16, "HND", marks=pytest.mark.gpu),
+        pytest.param(1, 1, 70001, 64, torch.bfloat16, "HND", marks=pytest.mark.gpu),
         pytest.param(2, 5, 40001, 128, torch.bfloat16, "NHD", marks=pytest.mark.gpu),
     ],
     ids=str,
@@ -101,3 +122,28 @@ def test_keys_that_do_not_count_are_saturated_or_zero(stager, device, precision)
     for stage, x in ((quantize_k, k), (quantize_v, v)):
         got, want = (stage(x, attn_mask=shown, seqused_k=used, backend=name) for name in (stager, "torch"))
         assert_same_form(got[:-1], want[:-1])
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not HAS_HOPPER, reason="needs the cuda back end")
+@pytest.mark.parametrize("k_len", [700, 4608, 9000, 33000])
+def test_a_head_has_the_same_bits_however_it_is_divided(device, k_len):
+    """The number of heads decides how many blocks share each, and whether in one launch or in two."""
+    _, k, v = random_qkv(device, 1, k_len, 128)
+    for stage, x in (quantize_k, k + 1), (quantize_v, v):
+        alone = stage(x, backend="cuda")[:-1]
+        for heads in 3, 8, 24, 70:
+            together = stage(x.expand(1, heads, -1, -1), backend="cuda")[:-1]
+            for head in 0, heads - 1:
+                assert_same_bits(tuple(field[:, head : head + 1] for field in together), alone)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not HAS_HOPPER, reason="needs the cuda back end")
+def test_long_packed_sequences_have_the_bits_of_dense_ones(device):
+    lengths, queries = [9000, 3, 385, 33000], 64
+    (q, k, v), bounds = random_packed(device, [queries] * len(lengths), lengths, 128, heads=2)
+    how = {"precision": "int8_fp8", "backend": "cuda", "deterministic": True}
+    out, _ = sage_with_lse(q, k, v, **bounds, **how)
+    for got, *inputs in zip(out.split(queries), q.split(queries), k.split(lengths), v.split(lengths), strict=True):
+        assert_same_bits(got, sage_with_lse(*(x[None] for x in inputs), tensor_layout="NHD", **how)[0][0])

@@ -77,9 +77,9 @@ def test_staged_results_are_those_of_sage(backend, precision, device):
     want = sage_with_lse(q, k, v, precision=precision, backend=backend)
     assert_same_bits(sage_staged(q, keys, values, backend=backend), want)
     out, lse = sage_staged(queries, keys, values, backend=backend)
-    if backend == "torch":
+    if backend != "triton":
         assert_same_bits(out, want[0])
-    assert relative_l1(out, want[0]) < 1e-3  # a kernel may rotate q in another order, and so flip a few codes
+    assert relative_l1(out, want[0]) < 1e-3  # Triton may rotate q in another order, and so flip a few codes
     torch.testing.assert_close(lse, want[1], atol=0.01, rtol=0)
 
 

@@ -1,12 +1,12 @@
 // The order of the work. Each block stays resident and takes one query tile after another.
 #pragma once
 #include "attention/problem.cuh"
+#include "ptx/grid.cuh"
 
 // Tiles are ranked from the end of the sequence. So under a causal mask the longest come first, and a tile that
 // is only partly filled is the cheapest.
 struct QueryTile {
   int sequence, head, rank;
-  u32 groups;  // bit g says whether to compute the tile's g-th run of queries
 };
 
 // Heads are taken in sections whose keys and values fit in L2 together; within a section, rank by rank. The one
@@ -28,25 +28,24 @@ struct Sections {
 };
 
 struct Schedule {
-  u32* taken;  // zero at launch; if null, the blocks take the jobs in strict rotation
+  u32* taken;  // cleared by an earlier kernel; if null, the blocks take the jobs in strict rotation
   int jobs;
-  // Of a dense call, over the heads of all its sequences. Tiles from `first_shared` on would leave most of the last
-  // wave idle, so `sharers` blocks divide each one's queries.
-  Sections sections;
-  int first_shared, sharers;
-  int cached_keys;  // of a packed call: how many, of any heads, a section may have
+  Sections sections;  // of a dense call, over the heads of all its sequences
+  int groups;         // of 64 queries, in each of its tiles
+  int mirrored;       // the first job of a wave that takes its tiles in reverse
+  int cached_keys;    // of a packed call: how many, of any heads, a section may have
 
   DEVICE int first() const { return blockIdx.x; }
-  DEVICE int after(int job) const { return gridDim.x + (taken ? atomicAdd(taken, 1) : job); }
+  DEVICE int after(int job) const {
+    if (!taken) return gridDim.x + job;
+    await_previous_grid();
+    return gridDim.x + atomicAdd(taken, 1);
+  }
 
   DEVICE QueryTile dense_tile(const Problem& problem, u32 job) const {
-    u32 index = job, groups = ~0u;
-    if (job >= first_shared) {
-      index = first_shared + (job - first_shared) / sharers;
-      groups = (1 | 1 << sharers) << (job - first_shared) % sharers;
-    }
-    const auto [head, rank] = sections.place(index);
-    return {int(head / problem.heads), int(head % problem.heads), int(rank), groups};
+    const u32 in_wave = job - mirrored;
+    const auto [head, rank] = sections.place(in_wave < gridDim.x ? mirrored + gridDim.x - 1 - in_wave : job);
+    return {int(head / problem.heads), int(head % problem.heads), int(rank)};
   }
 
   // There is a job for each slot and head. The last rank may lie before the sequence's start.
@@ -65,6 +64,6 @@ struct Schedule {
     const u32 heads = problem.heads;
     const u32 section = clamp(cached_keys / (keys + 1), 1, problem.kv_heads) * (heads / problem.kv_heads);
     const auto [head, rank] = Sections{ranks, section, (heads - 1) % section + 1}.place(job);
-    return {sequence, int(head), int(rank), ~0u};
+    return {sequence, int(head), int(rank)};
   }
 };

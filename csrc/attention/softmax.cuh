@@ -8,13 +8,17 @@ template <int KEYS, bool INTEGERS, Dtype WEIGHT, bool SUMS, bool UNROUNDED = fal
 struct Softmax {
   static constexpr int SCORES = KEYS / 2, WEIGHT_WORDS = SCORES * bytes_of(WEIGHT) / 4;
 
+  // The tensor cores add integer products to ROUNDED_ZERO. Read as a float, the sum is ORIGIN plus the product, so no
+  // conversion is needed.
+  static constexpr float ORIGIN = INTEGERS ? 0x1.8p23f : 0;
+
   // A weight is 2^SHIFT * exp(score - top), and `top` may lag the row's maximum until a weight would pass
   // 2^(SHIFT + SLACK). FP8 and fp16 weights then reach the top of their range. bf16 weights stay small, so that no
   // sum of finite values overflows.
   static constexpr float SHIFT = WEIGHT == Dtype::bf16 ? -32 : 7;
   static constexpr float SLACK = WEIGHT == Dtype::e4m3 ? 1.8f : 8.f;
-  // From here on one fused multiply-add no longer cancels the largest score against `top` well enough.
-  static constexpr float LARGE = 0x1p14f;
+  // One fused multiply-add no longer cancels a LARGE top well enough, nor ORIGIN times a STEEP factor.
+  static constexpr float LARGE = 0x1p14f, STEEP = 0.01f;
 
   float top[2] = {-infinity(), -infinity()};
   float sum[2] = {0, 0}, unrounded[2] = {0, 0};  // this thread's parts
@@ -27,66 +31,26 @@ struct Softmax {
   // unless they lie far above the tops. Returns whether making them so is left to clear_holes.
   template <class TileMask, class Rescale>
   DEVICE bool step(u32 (&tile)[SCORES], const float (&factor)[2], const TileMask& mask, Rescale rescale) {
-    float slope[2] = {}, offset[2] = {}, best[2] = {};  // a weight is 2^(product * slope + offset)
-    auto outgrows_top = [&](int r) { return fmaf(best[r], slope[r], offset[r]) > SHIFT + SLACK; };
-    bool general = mask.general(), unusual = false, holes = mask.has_holes();
-    UNROLL for (int r = 0; r < 2; ++r) {
-      slope[r] = factor[r] * LOG2_E, offset[r] = fmaf(top[r], -LOG2_E, SHIFT), best[r] = largest_product(tile, r);
-      unusual |= outgrows_top(r) | (fabsf(top[r]) >= LARGE);
-      // A slope near zero does not take even the lowest product to a weight of zero.
-      const bool can_hide = fmaf(product<INTEGERS>(LOWEST), slope[r], offset[r]) < -160;
-      if (ADDS) general |= holes & (mask.shown[r] != 0) & !can_hide;
+    Exponent exponent = exponent_of(factor);
+    const bool holes_left = look(tile, factor, mask, SHIFT + SLACK, exponent, rescale);
+    exponentiate(tile, exponent, sum);
+    return holes_left;
+  }
+
+  // The same with no search for the maximum: the weights' sums show afterwards whether the tops were too low. If a
+  // weight is then out of REACH, rescore() must bring the products back. That changes no bit of the other rows.
+  template <class TileMask, class Rescale, class Rescore>
+  DEVICE void hasty_step(u32 (&tile)[SCORES], const float (&factor)[2], const TileMask& mask, Rescale rescale,
+                         Rescore rescore) {
+    static_assert(SUMS && WEIGHT != Dtype::e4m3);
+    const bool far = fmaxf(fabsf(top[0]), fabsf(top[1])) >= LARGE;
+    if (__builtin_expect(!any_lane(mask.general() | mask.has_holes() | far | is_steep(factor)), true)) {
+      if (__builtin_expect(try_weights<true>(tile, exponent_of(factor), rescale), true)) return;
+      rescore();
     }
-    if (__builtin_expect(any_lane(unusual | general), false)) {
-      const float earlier[2] = {top[0], top[1]};
-      const float with_holes[2] = {best[0], best[1]};
-      if (holes) {
-        UNROLL for (int r = 0; r < 2; ++r) {
-          best[r] = largest_product(tile, r, mask.shown[r]) - (mask.shown[r] ? 0 : infinity());
-        }
-      }
-      float raised[2];
-      UNROLL for (int r = 0; r < 2; ++r) {
-        best[r] = max_over<4>(best[r]), raised[r] = fmaxf(best[r] * factor[r], top[r]);
-        general |= (fabsf(raised[r]) >= LARGE) | (holes & (with_holes[r] * factor[r] + HIDES > raised[r] - 200));
-      }
-      if (any_lane(general)) {
-        subtract_tops(tile, factor, mask);
-        holes = false;
-        // Differences in fixed point cannot hold a NaN. Times zero, an infinite factor or top makes one here.
-        UNROLL for (int r = 0; r < 2; ++r) {
-          slope[r] = fmaf(factor[r], 0, LOG2_E / FIXED_ONE), offset[r] = fmaf(finite_top(r), 0, SHIFT);
-        }
-      } else {
-        // A row that moved because its neighbour had to would round differently for a later query's sake. FP8 rows
-        // do so all the same: with so little slack, it spares them many steps like this one.
-        UNROLL for (int r = 0; r < 2; ++r) {
-          if (WEIGHT == Dtype::e4m3 || outgrows_top(r)) top[r] = raised[r], offset[r] = fmaf(top[r], -LOG2_E, SHIFT);
-        }
-      }
-      const float decay[2] = {decay_since(0, earlier[0]), decay_since(1, earlier[1])};
-      sum[0] *= decay[0], sum[1] *= decay[1];
-      if (UNROUNDED) unrounded[0] *= decay[0], unrounded[1] *= decay[1];
-      rescale(decay);
-    }
-    if (ADDS && holes) {
-      hide<LOWEST>(tile, mask.shown);
-      UNROLL for (int r = 0; r < 2; ++r) {
-        if (mask.shown[r] == 0) slope[r] = 1, offset[r] = -infinity();
-      }
-    }
-    UNROLL for (int i = 0; i < SCORES; ++i) {
-      const int r = row_of(i);
-      float weight = fast_exp2(fmaf(product<INTEGERS>(tile[i]), slope[r], offset[r]));
-      if (UNROUNDED) unrounded[r] += weight;
-      if (SUMS && WEIGHT == Dtype::e4m3) weight = nearest_e4m3(weight);
-      // With no chain through the loop, ptxas makes all the conversions before the first exponential instead of in
-      // the gaps between them.
-      if (SUMS) sum[r] += weight;
-      else if (!UNROUNDED && i % 4 == 0) sum[0] += weight;
-      tile[i] = __float_as_uint(weight);
-    }
-    return !ADDS && holes;
+    Exponent exponent = exponent_of(factor);
+    look(tile, factor, mask, REACH, exponent, rescale);
+    try_weights<false>(tile, exponent, rescale);
   }
 
   // The weights as the A operand of their product with V. In FP8 this is where KEY_ORDER comes from.
@@ -119,41 +83,145 @@ struct Softmax {
 
  private:
   static constexpr bool ADDS = SUMS || UNROUNDED;  // so holes have to be cleared before the weights are made
-  // Integer products are replaced by integers, in these units.
-  static constexpr float FIXED_ONE = INTEGERS ? 0x1p15f : 1;
-  static constexpr u32 LOWEST = INTEGERS ? 0x80000000 : MINUS_INFINITY;  // of all products
+  static constexpr float REACH = 80;  // fp32 holds the factor that takes a weight of 2^REACH down to 2^SHIFT
+
+  // A weight is 2^(held * slope + offset), where `held` is what a register of the tile reads as.
+  struct Exponent {
+    float slope[2], offset[2];
+  };
+
+  DEVICE Exponent exponent_of(const float (&factor)[2]) const {
+    Exponent exponent;
+    UNROLL for (int r = 0; r < 2; ++r) {
+      const float slope = factor[r] * LOG2_E, offset = fmaf(top[r], -LOG2_E, SHIFT);
+      exponent.slope[r] = slope, exponent.offset[r] = INTEGERS ? fmaf(slope, -ORIGIN, offset) : offset;
+    }
+    return exponent;
+  }
+
+  static DEVICE bool is_steep(const float (&factor)[2]) { return INTEGERS && fmaxf(factor[0], factor[1]) > STEEP; }
+
+  // Masks the tile, and raises the top of a row that would have a weight above 2^limit.
+  template <class TileMask, class Rescale>
+  DEVICE bool look(u32 (&tile)[SCORES], const float (&factor)[2], const TileMask& mask, float limit,
+                   Exponent& exponent, Rescale rescale) {
+    float(&slope)[2] = exponent.slope, (&offset)[2] = exponent.offset, best[2] = {};
+    auto outgrows_top = [&](int r) { return fmaf(best[r], slope[r], offset[r]) > limit; };
+    bool general = mask.general() | is_steep(factor), unusual = false, holes = mask.has_holes();
+    UNROLL for (int r = 0; r < 2; ++r) {
+      best[r] = largest(tile, r);
+      unusual |= outgrows_top(r) | (fabsf(top[r]) >= LARGE);
+      // Only a positive slope takes a product of -inf to a weight of zero.
+      if (ADDS) general |= holes & (mask.shown[r] != 0) & !(slope[r] > 0);
+    }
+    if (__builtin_expect(any_lane(unusual | general), false)) {
+      const float earlier[2] = {top[0], top[1]};
+      const float with_holes[2] = {best[0], best[1]};
+      if (holes) {
+        UNROLL for (int r = 0; r < 2; ++r) best[r] = largest(tile, r, mask.shown[r]) - (mask.shown[r] ? 0 : infinity());
+      }
+      float raised[2];
+      UNROLL for (int r = 0; r < 2; ++r) {
+        auto score = [&](float held) { return (held - ORIGIN) * factor[r]; };
+        best[r] = max_over<4>(best[r]), raised[r] = fmaxf(score(best[r]), top[r]);
+        general |= (fabsf(raised[r]) >= LARGE) | (holes & (score(with_holes[r]) + HIDES > raised[r] - 200));
+      }
+      if (any_lane(general)) {
+        subtract_tops(tile, factor, mask);
+        holes = false;
+        // Times zero, an infinite factor or top makes a NaN of the whole row.
+        UNROLL for (int r = 0; r < 2; ++r) {
+          slope[r] = fmaf(factor[r], 0, LOG2_E), offset[r] = fmaf(finite_top(r), 0, SHIFT);
+        }
+      } else {
+        // A row that moved because its neighbour had to would round differently for a later query's sake. FP8 rows
+        // do so all the same: with so little slack, it spares them many steps like this one.
+        UNROLL for (int r = 0; r < 2; ++r) top[r] = WEIGHT == Dtype::e4m3 || outgrows_top(r) ? raised[r] : top[r];
+        exponent = exponent_of(factor);
+      }
+      decay_from(earlier, rescale);
+    }
+    if (ADDS && holes) {
+      hide<MINUS_INFINITY>(tile, mask.shown);
+      UNROLL for (int r = 0; r < 2; ++r) {
+        if (mask.shown[r] == 0) slope[r] = 1, offset[r] = -infinity();
+      }
+    }
+    return !ADDS && holes;
+  }
+
+  DEVICE void exponentiate(u32 (&tile)[SCORES], const Exponent& exponent, float (&sums)[2]) {
+    UNROLL for (int i = 0; i < SCORES; ++i) {
+      const int r = row_of(i);
+      float weight = fast_exp2(fmaf(__uint_as_float(tile[i]), exponent.slope[r], exponent.offset[r]));
+      if (UNROUNDED) unrounded[r] += weight;
+      if (SUMS && WEIGHT == Dtype::e4m3) weight = nearest_e4m3(weight);
+      // With no chain through the loop, ptxas does all else before the first exponential instead of between them.
+      if (SUMS) sums[r] += weight;
+      else if (!UNROUNDED && i % 4 == 0) sums[0] += weight;
+      tile[i] = __float_as_uint(weight);
+    }
+  }
+
+  // Makes the weights, then raises the top of each row whose weights add up to too much, and scales them down.
+  template <bool MAY_FAIL, class Rescale>
+  DEVICE bool try_weights(u32 (&tile)[SCORES], const Exponent& exponent, Rescale rescale) {
+    float added[2] = {-0.f, -0.f};
+    exponentiate(tile, exponent, added);
+    if (__builtin_expect(any_lane(fmaxf(added[0], added[1]) > exp2f(SHIFT + SLACK)), false)) {
+      if (MAY_FAIL && any_lane(fmaxf(added[0], added[1]) > exp2f(REACH))) return false;
+      pin(tile);  // or the compiler keeps the tile twice, as floats and as words
+      const float earlier[2] = {top[0], top[1]};
+      UNROLL for (int r = 0; r < 2; ++r) {
+        const float growth = __log2f(max_over<4>(largest<false>(tile, r))) - SHIFT;
+        if (max_over<4>(added[r]) > exp2f(SHIFT + SLACK)) top[r] = fmaf(growth, LN_2, top[r]);
+      }
+      decay_from(earlier, [&](const float(&decay)[2]) {
+        UNROLL for (int i = 0; i < SCORES; ++i) tile[i] = __float_as_uint(__uint_as_float(tile[i]) * decay[row_of(i)]);
+        added[0] *= decay[0], added[1] *= decay[1];
+        rescale(decay);
+      });
+    }
+    sum[0] += added[0], sum[1] += added[1];
+    return true;
+  }
+
+  template <class Rescale>
+  DEVICE void decay_from(const float (&earlier_tops)[2], Rescale rescale) {
+    const float decay[2] = {decay_since(0, earlier_tops[0]), decay_since(1, earlier_tops[1])};
+    sum[0] *= decay[0], sum[1] *= decay[1];
+    if (UNROUNDED) unrounded[0] *= decay[0], unrounded[1] *= decay[1];
+    rescale(decay);
+  }
 
   // A row that has seen no key has no maximum, and all its weights are exp(-inf - 0).
   DEVICE float finite_top(int r) const { return top[r] == -infinity() ? 0 : top[r]; }
 
-  static DEVICE float largest_product(const u32 (&tile)[SCORES], int r, u32 shown = ~0u) {
-    auto bits = [&](int i) { return shown >> bit_of(i) & 1 ? tile[i] : LOWEST; };
-    auto largest = [&](auto value) {
+  // Integer products are held as positive floats, which compare AS_INTEGERS in half as many instructions.
+  template <bool AS_INTEGERS = INTEGERS>
+  static DEVICE float largest(const u32 (&tile)[SCORES], int r, u32 shown = ~0u) {
+    auto bits = [&](int i) { return shown >> bit_of(i) & 1 ? tile[i] : MINUS_INFINITY; };
+    auto among = [&](auto value) {
       auto early = max(value(2 * r), value(2 * r + 1)), late = max(value(2 * r + 4), value(2 * r + 5));
       UNROLL for (int i = 2 * r + 8; i < SCORES; i += 8) {
         early = max(max(early, value(i)), value(i + 1)), late = max(max(late, value(i + 4)), value(i + 5));
       }
       return max(early, late);
     };
-    if constexpr (INTEGERS) return largest([&](int i) { return int(bits(i)); });
-    else return largest([&](int i) { return __uint_as_float(bits(i)); });
+    if constexpr (AS_INTEGERS) return __uint_as_float(among([&](int i) { return int(bits(i)); }));
+    else return among([&](int i) { return __uint_as_float(bits(i)); });
   }
 
   // The way that suits any tile: masks the scores, raises the tops, and leaves score - top in place of each product.
   template <class TileMask>
   DEVICE void subtract_tops(u32 (&tile)[SCORES], const float (&factor)[2], const TileMask& mask) {
     UNROLL for (int i = 0; i < SCORES; ++i) {
-      tile[i] = __float_as_uint(__fmul_rn(product<INTEGERS>(tile[i]), factor[row_of(i)]));
+      tile[i] = __float_as_uint(__fmul_rn(__uint_as_float(tile[i]) - ORIGIN, factor[row_of(i)]));
     }
     mask.apply(tile);
     UNROLL for (int i = 0; i < SCORES; ++i) top[row_of(i)] = max_nan(top[row_of(i)], __uint_as_float(tile[i]));
     top[0] = max_over<4>(top[0]), top[1] = max_over<4>(top[1]);
     const float base[2] = {finite_top(0), finite_top(1)};
-    UNROLL for (int i = 0; i < SCORES; ++i) {
-      const float difference = __uint_as_float(tile[i]) - base[row_of(i)];
-      // The weight of -128 is exactly zero.
-      if constexpr (INTEGERS) tile[i] = rounded(fmaxf(difference, -128), FIXED_ONE) - ROUNDED_ZERO;
-      else tile[i] = __float_as_uint(difference);
-    }
+    UNROLL for (int i = 0; i < SCORES; ++i) add_to(tile[i], -base[row_of(i)]);
   }
 };

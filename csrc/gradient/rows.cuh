@@ -42,7 +42,9 @@ struct RunSums {
 struct Runs {
   Facts* facts;
   RunSums* sums;  // by slice first
-  int* turns;     // laid out like `sums`, if the call is deterministic: 1 + the last key tile that has added to them
+  // Laid out like `sums`. A turn is 0 while its sums are unwritten; in a deterministic call it is then 1 + the last
+  // key tile that has added to them. If there are no turns, the sums are cleared first.
+  int* turns;
   i64 count, slots;
 
   // The first of a sequence's.

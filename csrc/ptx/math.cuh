@@ -30,6 +30,21 @@ DEVICE float min_nan(float a, float b) {
   return a;
 }
 
+// The same for pairs of 16-bit floats.
+template <Dtype TYPE>
+DEVICE u32 max_pairs(u32 a, u32 b) {
+  if constexpr (TYPE == Dtype::bf16) asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  else asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+template <Dtype TYPE>
+DEVICE u32 min_pairs(u32 a, u32 b) {
+  if constexpr (TYPE == Dtype::bf16) asm("min.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  else asm("min.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
 template <Dtype TYPE>
 DEVICE float2 unpack(u32 pair) {
   if constexpr (TYPE == Dtype::bf16) {
@@ -103,6 +118,17 @@ DEVICE u32 pack_e4m3(float a, float b, float c, float d) {
       "cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
       "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
       "mov.b32 %0, {low, high};}"
+      : "=r"(word)
+      : "f"(a), "f"(b), "f"(c), "f"(d));
+  return word;
+}
+
+// To the nearest INT8. ptxas makes two instructions of these six.
+DEVICE u32 pack_nearest(float a, float b, float c, float d) {
+  u32 word;
+  asm("{.reg .s32 a, b, c, d; .reg .b32 high;"
+      "cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2; cvt.rni.s32.f32 c, %3; cvt.rni.s32.f32 d, %4;"
+      "cvt.pack.sat.s8.s32.b32 high, d, c, 0; cvt.pack.sat.s8.s32.b32 %0, b, a, high;}"
       : "=r"(word)
       : "f"(a), "f"(b), "f"(c), "f"(d));
   return word;

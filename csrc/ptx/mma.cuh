@@ -20,9 +20,15 @@ DEVICE void load_matrices(u32 (&m)[4], u32 address) {
 }
 
 // The reverse of load_matrices (sm90 and newer).
+template <bool TRANSPOSED = false>
 DEVICE void store_matrices(u32 address, const u32* m) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-               ::"r"(address), "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3]) : "memory");
+  if constexpr (TRANSPOSED) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+                 ::"r"(address), "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3]) : "memory");
+  } else {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                 ::"r"(address), "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3]) : "memory");
+  }
 }
 
 // c (16x8) += a (16x16) * b (16x8). c0 and c1 lie in the quad's row, c2 and c3 eight rows below.
@@ -35,6 +41,20 @@ DEVICE void mma_16x8x16(float& c0, float& c1, float& c2, float& c3, const u32 (&
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
   if constexpr (TYPE == Dtype::bf16) MMA("bf16"); else MMA("f16");
 #undef MMA
+}
+
+// The same for any type that wgmma takes 32 bytes of, on the bits of its sums.
+template <Dtype TYPE>
+DEVICE void mma_16x8(u32* c, const u32 (&a)[4], const u32 (&b)[2]) {
+  if constexpr (TYPE == Dtype::int8) {
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+  } else {
+    float* const sums = reinterpret_cast<float*>(c);
+    mma_16x8x16<TYPE>(sums[0], sums[1], sums[2], sums[3], a, b);
+  }
 }
 
 // Starts copying BYTES, 4, 8 or 16, to shared memory. It reads only the first `valid`, and writes zeros for the rest.

@@ -21,13 +21,28 @@ DEVICE void load_bytes(void* shared, const void* global, u32 bytes, Barrier& bar
                ::"r"(shared_address(shared)), "l"(global), "r"(bytes), "r"(shared_address(&barrier)) : "memory");
 }
 
-// Starts adding such a run of floats to those in global memory, each atomically.
+// Starts storing one tile of such a tensor. For a whole warp, which then commits its stores.
+DEVICE void store_tile(const void* tile, const TensorMap& map, int batch, int head, int row, int column) {
+  asm volatile("{.reg .pred one; elect.sync _|one, 0xffffffff;"
+               "@one cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];}"
+               ::"l"(&map), "r"(shared_address(tile)), "r"(column), "r"(row), "r"(head), "r"(batch) : "memory");
+}
+
+DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Starts storing an aligned run of bytes, and commits that.
+DEVICE void store_bytes(void* global, const void* shared, u32 bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2; cp.async.bulk.commit_group;"
+               ::"l"(global), "r"(shared_address(shared)), "r"(bytes) : "memory");
+}
+
+// Starts adding an aligned run of floats to those in global memory, each atomically.
 DEVICE void add_floats(void* global, const void* shared, u32 bytes) {
   asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2; cp.async.bulk.commit_group;"
                ::"l"(global), "r"(shared_address(shared)), "r"(bytes) : "memory");
 }
 
-// Waits until this thread's additions are complete, or ONLY_READ from shared memory.
+// Waits until this thread's stores and additions are complete, or ONLY_READ from shared memory.
 template <bool ONLY_READ>
 DEVICE void await_stores() {
   if constexpr (ONLY_READ) asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");

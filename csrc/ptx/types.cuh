@@ -43,3 +43,9 @@ DEVICE T load_global(const T* pointer) {
   memcpy(&value, &bits, sizeof(T));
   return value;
 }
+
+// Keeps the compiler from moving work on these registers across this point: a wgmma's start or its wait, as a rule.
+template <class T, int N>
+DEVICE void pin(T (&registers)[N]) {
+  UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "+r"(reinterpret_cast<u32&>(registers[i]))::"memory");
+}

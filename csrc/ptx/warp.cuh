@@ -34,6 +34,19 @@ DEVICE float sum_over(float x) {
   return x;
 }
 
+// Word i of lane t of the quad becomes word t of lane i. For the whole warp.
+DEVICE void transpose_in_quad(u32* w, int t) {
+  UNROLL for (int step = 1; step < 4; step *= 2) {
+    const bool upper = t & step;
+    UNROLL for (int i = 0; i < 4; ++i) {
+      if (i & step) continue;
+      const u32 traded = __shfl_xor_sync(WHOLE_WARP, upper ? w[i] : w[i + step], step);
+      w[i] = upper ? traded : w[i];
+      w[i + step] = upper ? w[i + step] : traded;
+    }
+  }
+}
+
 // Stores a row of which lane t of the quad holds word t of every 16 bytes. The quad transposes four words at a time,
 // so that each lane writes a piece of 16 adjacent bytes, if that is among the first `pieces`. For the whole warp.
 template <int WORDS>
@@ -41,15 +54,7 @@ DEVICE void store_quad_row(char* row, u32 (&words)[WORDS], int pieces = WORDS) {
   const int t = quad_lane();
   UNROLL for (int at = 0; at < WORDS; at += 4) {
     u32* w = words + at;
-    UNROLL for (int step = 1; step < 4; step *= 2) {
-      const bool upper = t & step;
-      UNROLL for (int i = 0; i < 4; ++i) {
-        if (i & step) continue;
-        const u32 traded = __shfl_xor_sync(WHOLE_WARP, upper ? w[i] : w[i + step], step);
-        w[i] = upper ? traded : w[i];
-        w[i + step] = upper ? w[i + step] : traded;
-      }
-    }
+    transpose_in_quad(w, t);
     if (at + t < pieces) reinterpret_cast<uint4*>(row)[at + t] = {w[0], w[1], w[2], w[3]};
   }
 }

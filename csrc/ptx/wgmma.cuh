@@ -9,10 +9,10 @@ DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" :::
 template <int PENDING>
 DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
 
-// Keeps the compiler from moving work on these registers across a wgmma's start or its wait.
-template <class T, int N>
-DEVICE void pin(T (&registers)[N]) {
-  UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "+r"(reinterpret_cast<u32&>(registers[i]))::"memory");
+// For sums that a wgmma overwrites. The compiler may fill undefined ones with any value, which then has to stay alive.
+template <int N>
+DEVICE void claim(u32 (&registers)[N]) {
+  UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "=r"(registers[i]));
 }
 
 template <int REGISTERS>
@@ -32,6 +32,10 @@ struct Operand {
     constexpr u32 EIGHT_ROWS = 8 * SPAN / 16, SWIZZLE = SPAN == 128 ? 1 : 2;
     return {(shared_address(tile) & 0x3ffff) / 16 + (PANEL_BYTES / 16 << 16), EIGHT_ROWS | SWIZZLE << 30};
   }
+  // Every 8 rows by 16 bytes of it are the same 128 bytes.
+  static DEVICE Operand repeating(const void* bytes) { return {(shared_address(bytes) & 0x3ffff) / 16, 0}; }
+  // Not swizzled: rows of 16 bytes, one after another, each of which stands for both halves of a product's 32.
+  static DEVICE Operand repeated(const void* rows) { return {(shared_address(rows) & 0x3ffff) / 16, 8}; }
   DEVICE Operand operator+(u32 bytes) const { return {low + bytes / 16, high}; }
   DEVICE u64 bits() const {
     u64 descriptor;
@@ -81,6 +85,8 @@ struct Wgmma;
     WGMMA_ASM(N, ADD, "k16.f32.bf16.bf16", operands ", add, 1, 1, " transposes, __VA_ARGS__);         \
   } else if constexpr (TYPE == Dtype::e4m3) {                                                         \
     WGMMA_ASM(N, ADD, "k32.f32.e4m3.e4m3", operands ", add, 1, 1", __VA_ARGS__);                      \
+  } else if constexpr (TYPE == Dtype::e5m2) {                                                         \
+    WGMMA_ASM(N, ADD, "k32.f32.e5m2.e5m2", operands ", add, 1, 1", __VA_ARGS__);                      \
   } else {                                                                                            \
     WGMMA_ASM(N, ADD, "k32.s32.s8.s8", operands ", add", __VA_ARGS__);                                \
   }
@@ -89,9 +95,10 @@ struct Wgmma;
 #define WGMMA_DEFINE(N, B, ADD, TRANS, A0, A1, A2, A3)                                                \
   template <>                                                                                         \
   struct Wgmma<N> {                                                                                   \
-    template <Dtype TYPE, bool TRANSPOSED = false>                                                    \
+    template <Dtype TYPE, bool TRANSPOSED = false, bool A_TRANSPOSED = TRANSPOSED>                    \
     static DEVICE void run(u32* d, Operand a, Operand b, bool add) {                                  \
-      WGMMA_ANY_TYPE(N, ADD, "%" #A0 ", %" #B, "%" #TRANS ", %" #TRANS, "l"(a.bits()))                 \
+      WGMMA_ANY_TYPE(N, ADD, "%" #A0 ", %" #B, "%" #A1 ", %" #TRANS,                                  \
+                     "l"(a.bits()), "n"(int(A_TRANSPOSED)))                                           \
     }                                                                                                 \
     template <Dtype TYPE, bool TRANSPOSED = false>                                                    \
     static DEVICE void run(u32* d, const u32* a, Operand b, bool add) {                               \

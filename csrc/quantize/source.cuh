@@ -8,19 +8,61 @@
 // The type of the pieces that a Source gives.
 constexpr Dtype PIECE_TYPE = Config::dtype == Dtype::e4m3 ? Dtype::fp16 : Config::dtype;
 
-template <bool VALUES>
+// Copies 16-byte pieces to places in shared memory that lie at fixed offsets from the first.
+struct ColumnCopier {
+  u32 first;
+  u64 policy;
+
+  // ptxas 13.0 makes an illegal instruction of a copy with a policy if it can split a uniform term off the shared
+  // address. The `max`, which changes nothing, hides that term.
+  DEVICE ColumnCopier(uint4* shared, bool once) : first(max(shared_address(shared), lane() % 2)) {
+    if (once) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    else asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  }
+
+  DEVICE void copy_or_clear(u32 offset, const void* global, bool valid) const {
+    asm volatile("{.reg .pred no; setp.eq.u32 no, %2, 0;"
+                 "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, no, %3;}"
+                 ::"r"(first + offset), "l"(global), "r"(u32(valid)), "l"(policy) : "memory");
+  }
+};
+
+template <bool VALUES, int WIDTH>
 struct Source {
-  static constexpr int STORED = VALUES ? Config::value_width : Config::key_width, PIECES = STORED / 8;
-  static constexpr int LANES = PIECES > 16 ? 32 : PIECES, ROWS_AT_ONCE = THREADS / LANES;
+  static constexpr int STORED = WIDTH, PIECES = STORED / 8;
+  static constexpr int LANES = PIECES > 16 ? 32 : PIECES;  // for one row
+  static constexpr int WARP_ROWS = KEY_BLOCK / WARPS, STEP = 32 / LANES, STEPS = WARP_ROWS / STEP;
   static constexpr bool PLAIN = Config::dtype != Dtype::e4m3 && !Config::norm && !Config::rotary;
 
   // The spare piece in each row keeps a column's rows in different banks.
-  using Block = uint4[KEY_BLOCK][PIECES + 1];
+  using Tile = uint4[KEY_BLOCK][PIECES + 1];
 
   const QuantizeParams& p;
   const Part& part;
-  const int dim = VALUES ? p.value_dim : p.key_dim, piece = threadIdx.x % LANES, row = threadIdx.x / LANES;
+  const int dim = VALUES ? p.value_dim : p.key_dim, piece = thread() % LANES;
 
+  // Each warp brings a run of rows, which have arrived after await_copies. What is read `once` is first to leave L2.
+  DEVICE void start_loading(Tile& tile, int index, bool once) const {
+    const int row = thread() / 32 * WARP_ROWS + lane() / LANES, key = index * KEY_BLOCK + row;
+    if constexpr (PLAIN) {
+      if (piece >= PIECES) return;
+      const int rows = 8 * piece < dim ? part.span.length - key : 0;
+      const ColumnCopier copier(&tile[row][piece], once);
+      const char* source = address(key);
+      UNROLL for (int i = 0; i < STEPS; ++i, source += STEP * (VALUES ? p.v : p.k).token_stride) {
+        copier.copy_or_clear(i * STEP * sizeof(tile[0]), source, i * STEP < rows);
+      }
+    } else {
+      uint4 loaded[STEPS];
+      UNROLL for (int i = 0; i < STEPS; ++i) loaded[i] = load(key + i * STEP);
+      UNROLL for (int i = 0; i < STEPS; ++i) {
+        const uint4 ready = prepared(loaded[i], key + i * STEP);
+        if (piece < PIECES) tile[row + i * STEP][piece] = ready;
+      }
+    }
+  }
+
+ private:
   // Keys past the sequence's end, and channels past the last, are zero.
   DEVICE uint4 load(int key) const {
     if (!exists(key)) return {};
@@ -40,27 +82,6 @@ struct Source {
     return exists(key) ? uint4{pair(0), pair(2), pair(4), pair(6)} : uint4{};
   }
 
-  // It has arrived after await_copies and a barrier.
-  DEVICE void start_loading(Block& block) const {
-    constexpr int STEPS = KEY_BLOCK / ROWS_AT_ONCE;
-    auto key = [&](int i) { return part.index * KEY_BLOCK + row + i * ROWS_AT_ONCE; };
-    if constexpr (PLAIN) {
-      if (piece >= PIECES) return;
-      const char* source = address(key(0));
-      UNROLL for (int i = 0; i < STEPS; ++i, source += ROWS_AT_ONCE * (VALUES ? p.v : p.k).token_stride) {
-        copy_async<16>(&block[row + i * ROWS_AT_ONCE][piece], source, exists(key(i)) ? 16 : 0);
-      }
-    } else {
-      uint4 loaded[STEPS];
-      UNROLL for (int i = 0; i < STEPS; ++i) loaded[i] = load(key(i));
-      UNROLL for (int i = 0; i < STEPS; ++i) {
-        const uint4 ready = prepared(loaded[i], key(i));
-        if (piece < PIECES) block[row + i * ROWS_AT_ONCE][piece] = ready;
-      }
-    }
-  }
-
- private:
   DEVICE bool exists(int key) const { return key < part.span.length && 8 * piece < dim; }
 
   DEVICE const char* address(int key) const {

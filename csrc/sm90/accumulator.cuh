@@ -12,14 +12,13 @@ struct Accumulator {
   using Shared = Storage<C>;
   static constexpr bool FP8 = Shared::FP8_VALUES;
   static constexpr bool SOFTMAX_SUMS = !FP8 || C::dropout;  // the tensor cores see only the weights that dropout keeps
-  static constexpr bool INTEGER_SCORES = C::score_type == Dtype::int8 && !C::softcap && !C::alibi;
-  using RowSoftmax = Softmax<C::keys, INTEGER_SCORES, C::value_type, SOFTMAX_SUMS, C::unrounded_sums>;
+  using RowSoftmax = Softmax<C::keys, Shared::INTEGER_SCORES, C::value_type, SOFTMAX_SUMS, C::unrounded_sums>;
   static constexpr int CHANNELS = C::value_dim / 2, COLUMNS = C::value_dim + (FP8 ? 8 : 0);
   static constexpr int STEPS = RowSoftmax::WEIGHT_WORDS / 4, FLUSH_TILES = C::flush_keys / C::keys;
 
   // The sums of each row's weights. Only FP8 values need that of the kept ones.
   struct Weights {
-    float all[2], kept[2];
+    float all[2], kept[2], unrounded[2];
   };
 
   float sum[COLUMNS / 2] = {};
@@ -72,8 +71,38 @@ struct Accumulator {
     UNROLL for (int r = 0; r < 2; ++r) {
       // Otherwise the softmax's own sum only paces its loop, but has to be used or the compiler drops it.
       weights.all[r] = SOFTMAX_SUMS ? sum_over<4>(softmax.sum[r]) : weights.kept[r] + fminf(softmax.sum[0], 0);
+      if (C::unrounded_sums) weights.unrounded[r] = sum_over<4>(softmax.unrounded[r]);
     }
     return weights;
+  }
+
+  // A finished sum goes to another block with an item for each row: its top, and its Weights.
+  static constexpr int PARCEL_ITEMS = 2 + CHANNELS / 4;
+  using Parcel = Cuts::Parcel<PARCEL_ITEMS>;
+
+  DEVICE void hand_over(Parcel parcel, const RowSoftmax& softmax, const Weights& weights) const {
+    UNROLL for (int r = 0; r < 2; ++r) {
+      parcel[r] = {softmax.top[r], weights.all[r], weights.kept[r], weights.unrounded[r]};
+    }
+    UNROLL for (int i = 0; i < CHANNELS; i += 4) parcel[2 + i / 4] = {sum[i], sum[i + 1], sum[i + 2], sum[i + 3]};
+    parcel.send();
+  }
+
+  DEVICE void join(Parcel parcel, RowSoftmax& softmax, Weights& weights) {
+    parcel.await();
+    float own[2] = {}, other[2] = {};
+    auto add = [&](float& total, float x, int r) { total = fmaf(total, own[r], x * other[r]); };
+    UNROLL for (int r = 0; r < 2; ++r) {
+      const float4 row = parcel[r];
+      const float top = softmax.top[r];
+      softmax.top[r] = max_nan(top, row.x);
+      own[r] = softmax.decay_since(r, top), other[r] = softmax.decay_since(r, row.x);
+      add(weights.all[r], row.y, r), add(weights.kept[r], row.z, r), add(weights.unrounded[r], row.w, r);
+    }
+    UNROLL for (int i = 0; i < CHANNELS; i += 4) {
+      const float4 x = parcel[2 + i / 4];
+      add(sum[i], x.x, 0), add(sum[i + 1], x.y, 0), add(sum[i + 2], x.z, 1), add(sum[i + 3], x.w, 1);
+    }
   }
 
  private:

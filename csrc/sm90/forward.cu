@@ -4,7 +4,7 @@
 // first, so that an attention sink comes at the end, where it cannot push the other keys' FP8 weights into underflow.
 #include "sm90/gatherer.cuh"
 #include "sm90/loader.cuh"
-#include "sm90/share.cuh"
+#include "sm90/result.cuh"
 
 // One warpgroup's way through one query tile. Between any two of the tile's key tiles every warpgroup takes a turn.
 template <class C>
@@ -12,8 +12,13 @@ struct Attention {
   using Shared = Storage<C>;
   using RowSoftmax = typename Accumulator<C>::RowSoftmax;
   using Scores = u32[RowSoftmax::SCORES];
+  using Weights = u32[RowSoftmax::WEIGHT_WORDS];
   // A wait costs nothing while a product runs. But with only two stages the next values are not there by then.
   static constexpr bool VALUES_EARLY = C::stages > 2;
+  // When the room of the queries comes free.
+  enum Moment { PREPARED, SCORED, DELIVERED, STORED };
+  static constexpr Moment ROOM_FREE = C::stages_output ? STORED : C::totals_replace_queries ? DELIVERED
+                                      : C::queries_in_registers ? PREPARED : SCORED;
 
   const ForwardParams& p;
   Shared& shared;
@@ -25,46 +30,49 @@ struct Attention {
   const int foreign_key = first_foreign_key();
   RowSoftmax softmax;
   Accumulator<C> accumulator;
+  bool holds_previous_room = C::stages_output && n > 0;
 
   DEVICE void run() {
     int tile = share.work.last_tile;
     if (share.tiles.end > 0) {
       const Queries<C> queries = share.prepare_queries(shared.queries(n, turns.group));
-      if constexpr (C::queries_in_registers && !C::totals_replace_queries) release_queries();
+      reach<PREPARED>();
       if constexpr (Shared::MASK) {
         while ((tile = skip(tile)) >= first_tile) tile = attend(queries, tile);
-        if constexpr (!C::queries_in_registers) shared.query_ring.release(n);
+        reach<SCORED>();
       } else {
-        tile = attend(queries, skip(tile));
+        tile = skip(tile);
+        if (!Shared::CUTS || tile >= first_tile) tile = attend(queries, tile);
+        else reach<SCORED>();
       }
-    } else if constexpr (!C::totals_replace_queries) {
-      shared.query_ring.release(n);
+    } else {
+      reach<PREPARED>(), reach<SCORED>();
     }
+    release_previous_room();
     skip(tile);
-    if (share.first_query >= 0) share.store(accumulator, softmax);
-    if constexpr (C::totals_replace_queries) release_queries();
+    if (share.first_query >= 0) Result<C>{share, accumulator, softmax}.deliver(shared.queries(n, turns.group));
+    reach<DELIVERED>();
   }
 
  private:
   // Takes the key tiles from `tile` down for as long as this warpgroup sees them, and returns the next. Only a mask
   // can leave it more than one such run.
   DEVICE int attend(const Queries<C>& queries, int tile) {
-    u32 weights[RowSoftmax::WEIGHT_WORDS];
+    Weights weights;
     auto rescale = [&](const float(&decay)[2]) { accumulator.rescale(decay); };
-    auto weigh = [&](Scores& scores, const KeyNote& note, const auto& mask, auto rescale) {
-      float factor[2] = {queries.scale[0] * note.scale, queries.scale[1] * note.scale};
-      share.weigh(scores, factor, mask, softmax, rescale, weights);
-      share.fetch_bias(note.next, note.next_patches);
-    };
 
     Scores first;
     KeyNote note = await_keys(streamed, tile);
-    queries.start_scores(first, shared.keys(streamed));
+    start_scores(first, queries, streamed);
     share.fetch_bias(tile, note.patches);
+    release_previous_room();
     const auto first_mask = share.tile_mask(tile, note);
     wgmma_wait<0>(), pin(first), shared.key_ring.release(streamed);
-    if constexpr (Shared::MASK) weigh(first, note, first_mask, rescale), accumulator.flush_if_due(shared, softmax);
-    else weigh(first, note, first_mask, [](auto) {}), accumulator = {};
+    if constexpr (Shared::MASK) {
+      weigh<true>(first, queries, note, first_mask, rescale, weights), accumulator.flush_if_due(shared, softmax);
+    } else {
+      weigh<true>(first, queries, note, first_mask, [](auto) {}, weights), accumulator = {};
+    }
     if constexpr (!Shared::FP8_VALUES && !Shared::CACHE) clear_foreign_values(tile);
 
     // Each turn adds the previous tile's values and scores this tile's keys.
@@ -78,23 +86,38 @@ struct Attention {
       // The scores take over the weights' registers, all but those of the late steps.
       accumulator.template await_early<C::late_steps>();
       Scores scores;
-      queries.start_scores(scores, shared.keys(streamed + 1));
+      start_scores(scores, queries, streamed + 1);
       turns.pass();
       if constexpr (C::late_steps == 0) shared.value_ring.release(streamed);
       const auto mask = share.tile_mask(tile, note);
       if constexpr (VALUES_EARLY) shared.value_ring.await(streamed + 1);
-      accumulator.await(), pin(scores), shared.key_ring.release(streamed + 1);
+      accumulator.await(), pin(scores);
+      if constexpr (!C::hasty) shared.key_ring.release(streamed + 1);
       if constexpr (C::late_steps > 0) shared.value_ring.release(streamed);
-      weigh(scores, note, mask, rescale);
+      weigh<false>(scores, queries, note, mask, rescale, weights);
+      if constexpr (C::hasty) shared.key_ring.release(streamed + 1);
       accumulator.flush_if_due(shared, softmax);
     }
 
-    if constexpr (!C::queries_in_registers && !Shared::MASK) shared.query_ring.release(n);
+    if constexpr (!Shared::MASK) reach<SCORED>();
     if constexpr (!VALUES_EARLY) shared.value_ring.await(streamed);
     accumulator.start_adding(weights, shared.values(streamed));
     accumulator.await(), shared.value_ring.release(streamed++);
     turn_before(tile);
     return tile;
+  }
+
+  DEVICE void start_scores(Scores& scores, const Queries<C>& queries, u32 at) const {
+    queries.start_scores(scores, shared.keys(at), shared.preset);
+  }
+
+  template <bool FIRST, class Rescale>
+  DEVICE void weigh(Scores& scores, const Queries<C>& queries, const KeyNote& note,
+                    const typename Share<C>::TileMask& mask, Rescale rescale, Weights& weights) {
+    const float factor[2] = {queries.scale[0] * note.scale, queries.scale[1] * note.scale};
+    auto rescore = [&] { queries.score_alone(scores, shared.keys(streamed + 1)); };
+    share.template weigh<FIRST>(scores, factor, mask, softmax, rescale, rescore, weights);
+    share.fetch_bias(note.next, note.next_patches);
   }
 
   // Lets go of the key tiles from `tile` down for as long as only other warpgroups see them, and returns the next.
@@ -135,7 +158,18 @@ struct Attention {
     shared.values(streamed).template clear_from<C::groups>(foreign_key - tile * C::keys, turns.group);
   }
 
-  DEVICE void release_queries() const { fence_async_proxy(), __syncwarp(), shared.query_ring.release(n); }
+  template <Moment MOMENT>
+  DEVICE void reach() const {
+    if constexpr (MOMENT != ROOM_FREE) return;
+    if constexpr (MOMENT != SCORED) fence_async_proxy(), __syncwarp();
+    shared.query_ring.release(n);
+  }
+
+  // By now the copy engine has as a rule read the previous tile's output.
+  DEVICE void release_previous_room() {
+    if (holds_previous_room) await_stores<true>(), shared.query_ring.release(n - 1);
+    holds_previous_room = false;
+  }
 };
 
 template <class C>
@@ -150,10 +184,11 @@ DEVICE void compute(const ForwardParams& p, Storage<C>& shared, int group) {
   u32 streamed = 0;
   for (u32 n = 0;; ++n) {
     shared.query_ring.await(n);
-    if (shared.work(n).groups == 0) return;
+    if (shared.work(n).groups == 0) break;
     Attention<C>{p, shared, turns, n, streamed}.run();
     __syncwarp();  // or ptxas takes the whole loop to be divergent, and uses no uniform registers
   }
+  if constexpr (C::stages_output) await_stores<true>();
 }
 
 extern "C" __global__ void __launch_bounds__(GROUP_THREADS * (Config::groups + 1), 1)
@@ -175,3 +210,6 @@ NAMED(attn_forward)(const __grid_constant__ ForwardParams p) {
     compute(p, shared, group);
   }
 }
+
+// Unlike a memset, this lets the kernel above start beside it.
+extern "C" __global__ void NAMED(attn_clear)(const Zeros zeros) { let_next_grid_start(), zeros.write(); }

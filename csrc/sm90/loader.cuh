@@ -17,24 +17,14 @@ struct Loader {
   // The longest wait is that for room for values. The next query tile is worked out during the last such wait.
   DEVICE void run() {
     for (int job = p.schedule.first(); job < p.schedule.jobs; job = p.schedule.after(job)) {
-      const QueryTile tile = C::packed ? p.schedule.template packed_tile<TILE_QUERIES>(p.problem, job)
-                                       : p.schedule.dense_tile(p.problem, job);
-      Work& work = shared.work(n);
-      if (!describe(tile, p.problem.template sequence<C::packed>(tile.sequence), work)) continue;
-      Visit visit = next_visit(work, work.last_tile);
-      work.last_tile = visit.tile;
-      load_owed_values();
-      load_queries(work);
-      if (C::quantized_keys || Shared::FP8_VALUES) await_previous_grid();
-      const Source source(p, work);
-      _Pragma("unroll 1") for (const int first_tile = work.first_tile; visit.tile >= first_tile;) {
-        const Visit next = next_visit(work, visit.tile - 1);
-        load_keys(source, visit, next);
-        if (next.tile >= first_tile) load_values(source, visit.tile);
-        else owed_tile = visit.tile;
-        visit = next;
+      if constexpr (Shared::CUTS) {
+        _Pragma("unroll 1") for (int ends_tile = job < p.cuts.first_job; ends_tile < 2; ++ends_tile) {
+          const Cuts::Range range = p.cuts.range(job, ends_tile);
+          if (range.from < range.to) load(range);
+        }
+      } else {
+        load({job});
       }
-      ++n;
     }
     load_owed_values();
     announce_end();
@@ -42,13 +32,15 @@ struct Loader {
 
   // Returns whether the tile has any queries.
   DEVICE bool describe(QueryTile tile, const Sequence& sequence, Work& work) const {
-    const int end_query = (ceil_div(sequence.queries.rows, GROUP_ROWS) - tile.rank * C::groups) * GROUP_ROWS;
-    if (C::packed && end_query <= 0) return false;
-    const KeyTiles tiles = sequence.key_tiles<C::keys>(end_query - TILE_QUERIES, end_query);
+    const int most = C::packed ? C::groups : p.schedule.groups;
+    const int end_group = ceil_div(sequence.queries.rows, GROUP_ROWS) - tile.rank * most;
+    if (C::packed && end_group <= 0) return false;
+    const int groups = min(most, end_group), end_query = end_group * GROUP_ROWS;
+    const KeyTiles tiles = sequence.key_tiles<C::keys>(end_query - groups * GROUP_ROWS, end_query);
     const int kv_head = u32(tile.head) / (u32(p.problem.heads) / p.problem.kv_heads);
     work.sequence = sequence, work.index = tile.sequence, work.batch = C::packed ? 0 : tile.sequence;
     work.head = tile.head, work.kv_head = kv_head;
-    work.first_query = end_query - TILE_QUERIES, work.groups = tile.groups;
+    work.first_query = end_query - TILE_QUERIES, work.groups = groups;
     work.first_tile = tiles.begin, work.last_tile = tiles.end - 1;
     if (tiles.end == 0) return true;
     if constexpr (Shared::DESCALES) {
@@ -58,7 +50,7 @@ struct Loader {
     if constexpr (C::alibi) work.slope = p.terms.slopes.at(tile.sequence, tile.head);
     if constexpr (Shared::MASK) {
       work.mask = p.mask.plane(tile.sequence, tile.head);
-      const KeyTiles columns = sequence.key_tiles<MASK_KEYS>(end_query - TILE_QUERIES, end_query);
+      const KeyTiles columns = sequence.key_tiles<MASK_KEYS>(end_query - groups * GROUP_ROWS, end_query);
       _Pragma("unroll 1") for (int group = 0; ADDITIVE && group < C::groups; ++group) {
         const int begin = columns.whole_begin, end = begin + columns.whole;
         work.needed[group] = p.mask.is_anchored(work.mask, query_of(work, group), begin, end) ? SHALLOW : SEEN;
@@ -69,9 +61,10 @@ struct Loader {
 
   DEVICE void load_queries(const Work& work) {
     shared.query_ring.await_room(n);
-    Barrier& loaded = shared.query_ring.announce(n, C::groups * Shared::Queries::LOADED_BYTES);
+    Barrier& loaded = shared.query_ring.announce(n, work.groups * Shared::Queries::LOADED_BYTES);
     const int first_row = work.sequence.queries.start + work.first_query;
     UNROLL for (int group = 0; group < C::groups; ++group) {
+      if (!work.template occupies<C::groups>(group)) continue;
       shared.queries(n, group).load(p.q, loaded, work.batch, work.head, first_row + group * GROUP_ROWS);
     }
   }
@@ -101,6 +94,33 @@ struct Loader {
       scales = p.keys.scale + (i64(batch) * p.problem.kv_heads + head) * blocks + first_block;
     }
   };
+
+  DEVICE void load(const Cuts::Range& range) {
+    const QueryTile tile = C::packed ? p.schedule.template packed_tile<TILE_QUERIES>(p.problem, range.job)
+                                     : p.schedule.dense_tile(p.problem, range.job);
+    Work& work = shared.work(n);
+    if (!describe(tile, p.problem.template sequence<C::packed>(tile.sequence), work)) return;
+    work.piece = range.piece;
+    if (Shared::CUTS && range.piece.joins != 0) {
+      const u32 first = work.first_tile, count = max(work.last_tile + 1 - work.first_tile, 0);
+      work.first_tile = first + count * range.from / p.cuts.parts;
+      work.last_tile = first + count * range.to / p.cuts.parts - 1;
+    }
+    Visit visit = next_visit(work, work.last_tile);
+    work.last_tile = visit.tile;
+    load_owed_values();
+    load_queries(work);
+    if (C::quantized_keys || Shared::FP8_VALUES) await_previous_grid();
+    const Source source(p, work);
+    _Pragma("unroll 1") for (const int first_tile = work.first_tile; visit.tile >= first_tile;) {
+      const Visit next = next_visit(work, visit.tile - 1);
+      load_keys(source, visit, next);
+      if (next.tile >= first_tile) load_values(source, visit.tile);
+      else owed_tile = visit.tile;
+      visit = next;
+    }
+    ++n;
+  }
 
   static DEVICE int query_of(const Work& work, int group) { return max(work.first_query + group * GROUP_ROWS, 0); }
   static DEVICE u32 needed(const Work& work, int group) { return ADDITIVE ? work.needed[group] : SEEN; }

@@ -8,7 +8,7 @@ template <class C>
 struct Queries {
   using Shared = Storage<C>;
   static constexpr int STEPS = C::head_dim * bytes_of(C::score_type) / 32;
-  static constexpr bool STAGED = C::query_type == Dtype::int8;
+  static constexpr bool STAGED = C::query_type == Dtype::int8, PRESET = Shared::INTEGER_SCORES;
 
   typename Shared::Queries& tile;
   u32 fragments[STEPS][4];  // if C::queries_in_registers; otherwise the operand stays in `tile`
@@ -34,12 +34,33 @@ struct Queries {
     }
   }
 
-  DEVICE void start_scores(u32 (&scores)[C::keys / 2], const typename Shared::Keys& keys) const {
+  // One more product first sets integer scores to ROUNDED_ZERO; see Softmax::ORIGIN.
+  DEVICE void start_scores(u32 (&scores)[C::keys / 2], const typename Shared::Keys& keys, const Preset& preset) const {
     wgmma_fence();
+    if constexpr (PRESET) Wgmma<C::keys>::template run<Dtype::e5m2>(scores, preset.operand(), preset.operand(), false);
     UNROLL for (int step = 0; step < STEPS; ++step) {
-      Wgmma<C::keys>::template run<C::score_type>(scores, operand(step), keys.columns(step), step > 0);
+      Wgmma<C::keys>::template run<C::score_type>(scores, operand(step), keys.columns(step), PRESET || step > 0);
     }
     wgmma_commit();
+  }
+
+  // The same for one warp, which may need its products again when the rest of its warpgroup has gone on.
+  DEVICE void score_alone(u32 (&scores)[C::keys / 2], typename Shared::Keys& keys) const {
+    const Fragments load{tile};
+    const u32 row = load.index / 16 % 2 * 8 + load.index % 8, piece = load.index / 8 % 2;
+    UNROLL for (u32& score : scores) score = PRESET ? ROUNDED_ZERO : 0;
+#pragma unroll (C::queries_in_registers ? STEPS : 1)
+    for (int step = 0; step < STEPS; ++step) {
+      u32 a[4], b[4];
+      if constexpr (C::queries_in_registers) memcpy(a, fragments[step], sizeof(a));
+      else load(step, a);
+      const u32 first = shared_address(keys.piece(row, 2 * step + piece));
+      UNROLL for (int key = 0; key < C::keys; key += 16) {
+        load_matrices(b, first + key * keys.SPAN);
+        mma_16x8<C::score_type>(scores + key / 2, a, {b[0], b[1]});
+        mma_16x8<C::score_type>(scores + key / 2 + 4, a, {b[2], b[3]});
+      }
+    }
   }
 
   // A thread's two rows times an fp32 vector. The constructor may overwrite the tile, so this comes first.

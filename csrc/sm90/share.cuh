@@ -1,6 +1,5 @@
-// One warpgroup's share of a query tile: where its rows lie, and what happens to their scores and their output.
+// One warpgroup's share of a query tile: where its rows lie, and what happens to their queries and their scores.
 #pragma once
-#include "attention/output.cuh"
 #include "ptx/grid.cuh"
 #include "sm90/accumulator.cuh"
 #include "sm90/queries.cuh"
@@ -16,10 +15,19 @@ struct Share {
   const Work& work;
   const int group;
   // Negative if this warpgroup has no share.
-  const int first_query = work.groups >> group & 1 ? work.first_query + group * GROUP_ROWS : -GROUP_ROWS;
+  const int first_query = work.occupies<C::groups>(group) ? work.first_query + group * GROUP_ROWS : -GROUP_ROWS;
   const KeyTiles tiles = key_tiles();
 
   DEVICE int query(int r) const { return first_query + first_row() + 8 * r; }
+
+  DEVICE float& mean_score(int r) const { return shared.mean_scores[group * GROUP_ROWS + first_row() + 8 * r]; }
+  DEVICE i64 kv_head_index() const { return i64(work.index) * p.problem.kv_heads + work.kv_head; }
+
+  // In a contiguous (batch, heads, queries) tensor.
+  DEVICE i64 row_index(int r) const {
+    const i64 head = i64(work.batch) * p.problem.heads + work.head;
+    return head * p.problem.queries.total + work.sequence.queries.start + query(r);
+  }
 
   DEVICE bool sees(int tile, u32 patches) const {
     return tile >= tiles.begin && tile < tiles.end && (!Shared::MASK || patches >> 8 * group & SEEN);
@@ -33,7 +41,8 @@ struct Share {
     }
     float scales[2] = {scale(), scale()};
     if constexpr (Queries<C>::STAGED) {
-      UNROLL for (int r = 0; r < 2; ++r) scales[r] *= query(r) < span.length ? p.query_scales[row_index(r)] : 0;
+      constexpr float OF_ZEROS = SMALLEST_RANGE / INT8_LIMIT;  // such a row then votes as it would unstaged
+      UNROLL for (int r = 0; r < 2; ++r) scales[r] *= query(r) < span.length ? p.query_scales[row_index(r)] : OF_ZEROS;
     }
     // Removing K's mean takes the same amount from all of a row's scores, which a plain softmax does not notice.
     if (C::quantized_keys && (C::softcap || p.lse || p.terms.sinks)) {
@@ -53,8 +62,17 @@ struct Share {
     bool is_whole;
     u32 patch;
     u32 shown[2];
+    bool is_trimmed = false;
 
-    DEVICE bool general() const { return !is_whole || (C::mask_is_added && patch & BIASED); }
+    // Spares a tile on an edge the general step, by giving the keys outside each row's range a product of -inf.
+    DEVICE void trim(Scores& tile, const float (&factor)[2]) {
+      if (is_whole || any_lane(!(fminf(factor[0], factor[1]) > 0))) return;
+      auto visible = [&](int r) { return visible_keys(share.work.sequence, share.query(r), first_key); };
+      hide<MINUS_INFINITY>(tile, {visible(0), visible(1)});
+      is_trimmed = true;
+    }
+
+    DEVICE bool general() const { return !(is_whole | is_trimmed) || (C::mask_is_added && patch & BIASED); }
     DEVICE bool has_holes() const { return patch & HOLES; }
 
     DEVICE void apply(Scores& scores) const {
@@ -89,64 +107,32 @@ struct Share {
   }
 
   // From a tile of products, each of which stands for a score once multiplied by its row's factor, to their weights.
-  template <class Rescale>
-  DEVICE void weigh(Scores& tile, float (&factor)[2], const TileMask& mask, RowSoftmax& softmax, Rescale rescale,
-                    u32 (&weights)[RowSoftmax::WEIGHT_WORDS]) const {
-    constexpr bool INTEGERS = C::score_type == Dtype::int8;
-    if constexpr (C::softcap) {
-      const float removed[2] = {C::quantized_keys ? mean_score(0) : 0, C::quantized_keys ? mean_score(1) : 0};
-      p.terms.template cap<INTEGERS, C::quantized_keys>(tile, factor, removed);
-    }
-    if constexpr (C::alibi) {
-      const float slope = work.slope;
-      const int distance = query(0) + work.sequence.diagonal - mask.first_key;
-      add_alibi<INTEGERS && !C::softcap>(tile, factor, {slope, slope}, distance, 8);
-    }
-    const bool holes_left = softmax.step(tile, factor, mask, rescale);
+  // Any but the FIRST tile of a run may need rescore() to bring the products back.
+  template <bool FIRST, class Rescale, class Rescore>
+  DEVICE void weigh(Scores& tile, const float (&given_factor)[2], TileMask mask, RowSoftmax& softmax, Rescale rescale,
+                    Rescore rescore, u32 (&weights)[RowSoftmax::WEIGHT_WORDS]) const {
+    float factor[2];
+    auto add_terms = [&] {
+      constexpr bool INTEGERS = C::score_type == Dtype::int8;
+      factor[0] = given_factor[0], factor[1] = given_factor[1];
+      if constexpr (C::softcap) {
+        const float removed[2] = {C::quantized_keys ? mean_score(0) : 0, C::quantized_keys ? mean_score(1) : 0};
+        p.terms.template cap<INTEGERS, C::quantized_keys>(tile, factor, removed);
+      }
+      if constexpr (C::alibi) {
+        const float slope = work.slope;
+        const int distance = query(0) + work.sequence.diagonal - mask.first_key;
+        add_alibi<INTEGERS && !C::softcap>(tile, factor, {slope, slope}, distance, 8);
+      }
+    };
+    add_terms();
+    if constexpr (FIRST) mask.trim(tile, factor);
+    bool holes_left = false;
+    if constexpr (FIRST || !C::hasty) holes_left = softmax.step(tile, factor, mask, rescale);
+    else softmax.hasty_step(tile, factor, mask, rescale, [&] { rescore(), add_terms(); });
     if constexpr (C::dropout) p.dropout.apply(tile, work.index, work.head, query(0), mask.first_key);
     RowSoftmax::pack_weights(tile, weights);
     if (holes_left) RowSoftmax::clear_holes(weights, mask.shown);
-  }
-
-  DEVICE void store(Accumulator<C>& accumulator, const RowSoftmax& softmax) const {
-    const Span span = work.sequence.queries;
-    const int row = query(0);
-    char* const destination = p.out.row(work.batch, work.head, span.start + row);
-    typename Accumulator<C>::Weights weights = accumulator.finish(shared, softmax);
-    if (Shared::CACHE && work.gain != work.gain) weights.all[0] = weights.all[1] = work.gain;
-    const bool empty[2] = {weights.all[0] == 0 || row >= span.length, weights.all[1] == 0 || row + 8 >= span.length};
-    float gain[2] = {1, 1}, factor[2], mass[2];
-    if (__builtin_expect(p.lse || p.terms.sinks, 0)) {
-      UNROLL for (int r = 0; r < 2; ++r) {
-        const float removed = C::quantized_keys && !C::softcap ? mean_score(r) : 0;
-        float lse = empty[r] ? -infinity() : softmax.log_sum_exp(r, weights.all[r]) + removed;
-        if (p.terms.sinks) gain[r] = add_sink(lse, p.terms.sinks[work.head]);
-        const float total = C::unrounded_sums ? sum_over<4>(softmax.unrounded[r]) : weights.all[r];
-        if (!p.lse || row + 8 * r >= span.rows || quad_lane() > 0) continue;
-        p.lse[row_index(r)] = lse;
-        if (!p.remainder) continue;
-        float rest = softmax.log_sum_exp(r, total, lse - removed);
-        if (p.terms.sinks) add_sink(rest, p.terms.sinks[work.head] - lse);
-        p.remainder[row_index(r)] = empty[r] ? 0 : rest;
-      }
-    }
-    UNROLL for (int r = 0; r < 2; ++r) {
-      factor[r] = __fdividef(C::dropout ? gain[r] * p.dropout.gain : gain[r], weights.all[r]);
-      if constexpr (C::cache_type == Dtype::e4m3) factor[r] = scaled(factor[r], work.gain, work.gain);
-      mass[r] = C::dropout ? weights.kept[r] * factor[r] : gain[r];
-    }
-    scale_rows<C::value_dim>(accumulator.sum, factor);
-    if (Shared::FP8_VALUES && tiles.end > 0) {
-      await_previous_grid();
-      dequantize<C::value_dim>(accumulator.sum, mass, p.values, kv_head_index(), p.problem.value_dim);
-    }
-    if (__builtin_expect(any_lane(empty[0] | empty[1]), 0)) {
-      UNROLL for (int i = 0; i < C::value_dim / 2; ++i) accumulator.sum[i] = empty[row_of(i)] ? 0 : accumulator.sum[i];
-    }
-    UNROLL for (int r = 0; r < 2; ++r) {
-      const int channels = row + 8 * r < span.rows ? p.problem.value_dim : 0;
-      store_row<C::dtype, C::value_dim>(destination + 8 * r * p.out.token_stride, accumulator.sum, r, channels);
-    }
   }
 
  private:
@@ -154,6 +140,7 @@ struct Share {
     KeyTiles found = work.sequence.key_tiles<C::keys>(first_query, first_query + GROUP_ROWS);
     // Only the softmax's general way suits a negative scale, under which the largest product is the least score.
     if (scale() < 0) found.whole = 0;
+    if (Shared::CUTS) found.begin = max(found.begin, work.first_tile);
     return found;
   }
 
@@ -176,12 +163,4 @@ struct Share {
   }
 
   DEVICE float scale() const { return Shared::DESCALES ? work.scale : p.problem.scale; }
-  DEVICE float& mean_score(int r) const { return shared.mean_scores[group * GROUP_ROWS + first_row() + 8 * r]; }
-  DEVICE i64 kv_head_index() const { return i64(work.index) * p.problem.kv_heads + work.kv_head; }
-
-  // In a contiguous (batch, heads, queries) tensor.
-  DEVICE i64 row_index(int r) const {
-    const i64 head = i64(work.batch) * p.problem.heads + work.head;
-    return head * p.problem.queries.total + work.sequence.queries.start + query(r);
-  }
 };

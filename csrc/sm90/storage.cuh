@@ -1,5 +1,6 @@
 // What the forward kernel is given, and what it keeps in shared memory.
 #pragma once
+#include "attention/cuts.cuh"
 #include "attention/dropout.cuh"
 #include "attention/mask.cuh"
 #include "attention/quantized.cuh"
@@ -12,12 +13,14 @@
 // Pointers that a call has no use for are null.
 struct ForwardParams {
   TensorMap q, k, v;  // of the quantized forms' data, where those are in use
+  TensorMap out_map;  // if Config::stages_output
   QuantizedKeys keys;
   QuantizedValues values;
   Rows out;
   float *lse, *remainder;
   const float* query_scales;
   Schedule schedule;
+  Cuts cuts;
   Problem problem;
   Terms terms;
   Dropout dropout;
@@ -30,13 +33,17 @@ struct Work {
   Sequence sequence;
   int index;  // of the sequence
   int batch, head, kv_head, first_query;
-  u32 groups;                 // as in QueryTile; 0 when there is no more work
+  int groups;                 // that have queries, the last ones; 0 when there is no more work
   int first_tile, last_tile;  // of the keys: `last_tile` is visited first, and is below `first_tile` if none is
+  Piece piece;
   float scale, slope;
   int cache_row, first_used;
   float gain;  // of a cache's values; NaN if the sequence is faulty
   Mask::Plane mask;
   u8 needed[3];  // by warpgroup, what a patch of an additive mask must have to be visited: SEEN, or SHALLOW
+
+  template <int GROUPS>
+  DEVICE bool occupies(int group) const { return group + groups >= GROUPS; }
 };
 
 // What comes with a key tile.
@@ -46,10 +53,22 @@ struct alignas(16) KeyNote {
   u32 patches, next_patches;  // the mask's, a byte for each warpgroup; 0 if it may skip the tile
 };
 
+// An e5m2 matrix whose rows all hold 1024 twelve times, and zeros. The product of two has the bits of ROUNDED_ZERO.
+struct alignas(128) Preset {
+  u32 words[32];
+
+  DEVICE void init() {
+    if (threadIdx.x < 32) words[threadIdx.x] = threadIdx.x % 2 * 0x646464;
+  }
+  DEVICE Operand operand() const { return Operand::repeating(words); }
+};
+
 template <class C>
 struct Storage {
   static constexpr bool FP8_VALUES = C::value_type == Dtype::e4m3, MASK = C::mask_type != Dtype::none;
   static constexpr bool CACHE = C::cache_type != Dtype::none;
+  static constexpr bool INTEGER_SCORES = C::score_type == Dtype::int8 && !C::softcap && !C::alibi;
+  static constexpr bool CUTS = !C::packed && !CACHE;
   static constexpr bool DESCALES = C::query_type == Dtype::e4m3 || C::cache_type == Dtype::e4m3;
   static constexpr int MASK_WARP_ROWS = C::key_mask ? 1 : 16;
   // A warpgroup may still be storing one tile's output while those of the whole query ring are announced, and the
@@ -58,6 +77,8 @@ struct Storage {
   static_assert(WORKS >= C::query_stages + 2);
 
   using Queries = OperandTile<GROUP_ROWS, C::head_dim, bytes_of(C::query_type)>;
+  using Output = OperandTile<GROUP_ROWS, C::value_dim, bytes_of(C::dtype)>;
+  static_assert(!C::stages_output || (sizeof(Output) <= sizeof(Queries) && C::query_stages > 1));
   using Keys = OperandTile<C::keys, C::head_dim, bytes_of(C::score_type)>;
   // FP8 values are transposed. Their eight spare rows hold ones, so that the product also sums the weights.
   using Values = OperandTile<FP8_VALUES ? C::value_dim : C::keys, FP8_VALUES ? C::keys : C::value_dim,
@@ -76,6 +97,7 @@ struct Storage {
   Values value_tiles[C::stages];
   float4 own_totals[C::groups][C::totals_replace_queries ? 1 : TOTALS];
   alignas(16) char mask_rows[4 * C::groups][C::mask_copy_bytes ? MASK_WARP_ROWS * C::keys * bytes_of(C::mask_type) : 1];
+  Preset preset;
   float mean_scores[C::groups * GROUP_ROWS];  // scale * q . mean(k)
   KeyNote key_notes[C::stages];
   Work works[WORKS];
@@ -99,6 +121,7 @@ struct Storage {
     if (threadIdx.x == 0) {
       query_ring.init(1, READERS), key_ring.init(WRITERS, READERS), value_ring.init(WRITERS, READERS);
     }
+    if constexpr (INTEGER_SCORES) preset.init();
     if constexpr (FP8_VALUES) {
       constexpr u32 FOUR_ONES = 0x38383838;
       if (threadIdx.x < 8 * C::keys / 4) {

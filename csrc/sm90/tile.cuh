@@ -17,6 +17,12 @@ struct OperandTile : Tile<ROWS, COLUMNS, ITEM_BYTES, SPARE_ROWS> {
     }
   }
 
+  // Of the rows from `first` on, as many as the map's tiles have.
+  DEVICE void start_storing(u32 first, const TensorMap& map, int batch, int head, int row) const {
+    UNROLL for (int i = 0; i < PANELS; ++i) store_tile(panels[i][first], map, batch, head, row, i * SPAN / ITEM_BYTES);
+    commit_stores();
+  }
+
   // Bytes 32 * step onward of every row from `row` on.
   DEVICE Operand columns(int step, u32 row = 0) const {
     return Operand::at<SPAN>(panels) + row * SPAN + (32 * step / SPAN * PANEL_BYTES + 32 * step % SPAN);

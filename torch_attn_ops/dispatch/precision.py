@@ -1,4 +1,4 @@
-"""What `precision="auto"` means for a call: the fastest precision, where a less accurate one has to win by 5%."""
+"""What `precision="auto"` means for a call: the fastest precision, where a less accurate one must lead by about 5%."""
 
 import functools
 from typing import NamedTuple
@@ -19,9 +19,10 @@ class Work(NamedTuple):
 # lie in. Measured on an H100; docs/precision.md says how. Triton's rows serve other cards too.
 _WINS_FROM = {
     "cuda": {
-        range(8, 65): {"int8_fp8": Work(16_000, 16_000, 2e11), "int8": Work(8_000, 8_000, 2e11)},
-        range(97, 129): {"int8_fp8": Work(12_000, 8_000, 2e11), "int8": Work(4_000, 2_000, 1.3e11)},
-        range(193, 257): {"int8": Work(4_000, 4_000, 2.5e11)},
+        range(8, 65): {"int8_fp8": Work(32_000, 32_000, 2e11), "int8": Work(12_000, 12_000, 2e11)},
+        range(65, 97): {"int8": Work(6_000, 4_000, 2e11)},
+        range(97, 129): {"int8_fp8": Work(24_000, 16_000, 2e11), "int8": Work(3_000, 2_000, 6.5e10)},
+        range(193, 257): {"int8": Work(3_000, 1_000, 6.5e10)},
     },
     "triton": {
         range(33, 65): {"int8_fp8": Work(16_000, 16_000, 5e11), "int8": Work(16_000, 16_000, 5e11)},

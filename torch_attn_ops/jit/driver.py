@@ -3,12 +3,13 @@
 import ctypes
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from . import JitError, binding, checked
 
 _TRAILING_PADDING = bytes(64)  # the driver reads a struct up to its alignment, which a tensor map raises this far
+_LARGEST_CLUSTER = 16
 
 
 @functools.cache
@@ -31,6 +32,10 @@ class Context:
         self._api = api()
         self._handle = checked(self._api.cuDevicePrimaryCtxRetain(checked(self._api.cuDeviceGet(device))))
 
+    def is_current(self) -> bool:
+        status, current = self._api.cuCtxGetCurrent()
+        return not status and current == self._handle
+
     def __enter__(self) -> None:
         checked(self._api.cuCtxPushCurrent(self._handle))
 
@@ -38,9 +43,14 @@ class Context:
         checked(self._api.cuCtxPopCurrent())
 
 
-@functools.cache
-def context(device: int) -> Context:
-    return Context(device)
+_primary = functools.cache(Context)
+_UNCHANGED = nullcontext()
+
+
+def context(device: int) -> AbstractContextManager[None]:
+    """The device's `Context`. As a rule it is current already, and asking is cheaper than entering and leaving it."""
+    primary = _primary(device)
+    return _UNCHANGED if primary.is_current() else primary
 
 
 class Kernel:
@@ -52,33 +62,55 @@ class Kernel:
         self._function = checked(driver.cuModuleGetFunction(module, name.encode()))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         checked(driver.cuFuncSetAttribute(self._function, limit, shared_bytes))
-        self._threads, self._shared_bytes = threads, shared_bytes
+        self._launch, self._threads, self._shared_bytes = driver.cuLaunchKernelEx, threads, shared_bytes
 
-    def launch(self, blocks: int, struct: bytes, stream: int, *, dependent: bool = False) -> None:
-        """A dependent kernel may start before the stream's previous one has ended, and has to wait for it itself."""
+    def launch(self, blocks: int, struct: bytes, stream: int, *, dependent: bool = False, cluster: int = 0) -> None:
+        """A dependent kernel may start before the stream's previous one has ended, and has to wait for it itself.
+
+        A `cluster` is one of the sizes that `resident_clusters` has allowed.
+        """
         padded = struct + _TRAILING_PADDING
         pointer = ctypes.c_char_p(padded)
-        config = _launch_config(blocks, self._threads, self._shared_bytes, stream, dependent)
-        checked(api().cuLaunchKernelEx(config, self._function, ctypes.addressof(pointer), 0))
+        config = _launch_config(blocks, self._threads, self._shared_bytes, stream, dependent, cluster)
+        checked(self._launch(config, self._function, ctypes.addressof(pointer), 0))
+
+    def resident_clusters(self) -> dict[int, int]:
+        """For each number of blocks that a cluster can have, how many such clusters the card runs at a time."""
+        driver, counts = api(), {}
+        large = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+        checked(driver.cuFuncSetAttribute(self._function, large, 1))
+        for size in range(1, _LARGEST_CLUSTER + 1):
+            config = _launch_config(size, self._threads, self._shared_bytes, 0, False, size)
+            refused, count = driver.cuOccupancyMaxActiveClusters(self._function, config)
+            if not refused and count:
+                counts[size] = count
+        return counts
 
 
 @functools.lru_cache(maxsize=1024)
-def _launch_config(blocks: int, threads: int, shared_bytes: int, stream: int, dependent: bool) -> Any:
+def _launch_config(blocks: int, threads: int, shared_bytes: int, stream: int, dependent: bool, cluster: int) -> Any:
     driver = api()
     config = driver.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
     config.sharedMemBytes, config.hStream = shared_bytes, driver.CUstream(stream)
+    attributes = []
+
+    def value_of(name: str) -> Any:
+        attributes.append(driver.CUlaunchAttribute())
+        attributes[-1].id = getattr(driver.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")
+        return attributes[-1].value
+
     if dependent:
-        attribute = driver.CUlaunchAttribute()
-        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        attribute.value.programmaticStreamSerializationAllowed = 1
-        config.attrs, config.numAttrs = [attribute], 1
+        value_of("PROGRAMMATIC_STREAM_SERIALIZATION").programmaticStreamSerializationAllowed = 1
+    if cluster:
+        size = value_of("CLUSTER_DIMENSION").clusterDim
+        size.x, size.y, size.z = cluster, 1, 1
+        balanced = driver.CUclusterSchedulingPolicy.CU_CLUSTER_SCHEDULING_POLICY_LOAD_BALANCING
+        value_of("CLUSTER_SCHEDULING_POLICY_PREFERENCE").clusterSchedulingPolicyPreference = balanced
+    if attributes:
+        config.attrs, config.numAttrs = attributes, len(attributes)
     return config
-
-
-def zero_word(address: int, stream: int) -> None:
-    checked(api().cuMemsetD32Async(address, 0, 1, stream))
 
 
 def read_word(address: int, stream: int) -> int:

@@ -2,25 +2,29 @@
 #pragma once
 #include "sm90/backward/storage.cuh"
 
-constexpr int SCORES = QUERIES / 2, WORDS = SCORES / 2;
-
-DEVICE void pack_words(const u32 (&tile)[SCORES], u32 (&words)[WORDS]) {
-  UNROLL for (int w = 0; w < WORDS; ++w) {
-    words[w] = narrow<Config::dtype>(__uint_as_float(tile[2 * w]), __uint_as_float(tile[2 * w + 1]));
-  }
-}
+constexpr int SCORES = QUERIES / 2, RUN_SCORES = RUN_ROWS / 2, RUN_WORDS = RUN_SCORES / 2;
 
 template <class Facts>
 struct Scores {
   const BackwardParams& p;
   const Job& job;
+  const Visit& visit;
   const Facts* facts;
-  const int first_query, key;  // the latter is the thread's first
-  const u32 column = 2 * quad_lane();
+  const int key;  // the thread's first
+  const int first_query = visit.tile * QUERIES;
+  const u32 index = thread() % GROUP_THREADS, column = index % 4 * 2;
+  float gain;
+  float slope[Config::softcap ? SCORES : 1];
 
-  // Replaces the products of Q and K by P, negated where dropout drops it. Under softcap they become P times the
-  // cap's slope, and P itself is left in `weights` at once.
-  DEVICE void weigh(u32 (&tile)[SCORES], bool is_general, bool has_mask, u32 (&weights)[WORDS]) const {
+  // The queries that each of the thread's keys is seen by.
+  DEVICE uint2 visible() const {
+    const Sequence& pairs = job.reversed;
+    auto of_key = [&](int own) { return visible_keys(pairs, own, first_query) & -u32(own < pairs.queries.length); };
+    return {of_key(key), of_key(key + 8)};
+  }
+
+  // Replaces the products of Q and K by what, times `gain` and plus its query's offset, is the exponent of P.
+  DEVICE void adjust(u32 (&tile)[SCORES], bool has_edge, uint2 shown, bool is_general) {
     float factor[2] = {p.problem.scale, p.problem.scale};
     if constexpr (FP8) {
       for_each([&](int i) {
@@ -29,42 +33,61 @@ struct Scores {
       });
       factor[0] = factor[1] = 1;
     }
-    [[maybe_unused]] float slope[SCORES];
     if constexpr (Config::softcap) {
       p.terms.cap<false, false>(tile, factor, {});
       for_each([&](int i) { slope[i] = fmaf(-at(tile, i), at(tile, i), 1); });
     }
     if constexpr (Config::alibi) {
-      add_alibi<false>(tile, factor, {job.slope, job.slope}, key + job.reversed.diagonal - first_query, 8);
+      add_alibi<false>(tile, factor, {visit.slope, visit.slope}, key + job.reversed.diagonal - first_query, 8);
     }
     if (__builtin_expect(is_general, false)) {
-      subtract_tops(tile, factor[0], has_mask);
+      subtract_tops(tile, factor[0]);
       factor[0] = 1;
     }
-    const float gain = factor[0] * LOG2_E;
-    for_each([&](int i) { tile[i] = __float_as_uint(fast_exp2(fmaf(at(tile, i), gain, of(&Facts::offset, i)))); });
-    if constexpr (Config::dropout) p.dropout.mark_transposed(tile, job.sequence, job.head, key, first_query);
-    if constexpr (Config::softcap) {
-      pack_weights(tile, weights);
-      for_each([&](int i) { tile[i] = __float_as_uint(at(tile, i) * slope[i]); });
+    if (__builtin_expect(has_edge, false)) hide<MINUS_INFINITY>(tile, {shown.x, shown.y});
+    gain = ADDENDS && is_general ? 1 : factor[0] * LOG2_E;
+  }
+
+  // What every score needs to know about its query, for one run.
+  struct Queries {
+    float offset[RUN_SCORES], delta[RUN_SCORES];
+  };
+  DEVICE Queries queries(int run) const {
+    Queries x{};
+    if constexpr (!ADDENDS) {
+      UNROLL for (int i = 0; i < RUN_SCORES; ++i) x.offset[i] = of(&Facts::offset, run * RUN_SCORES + i);
+      UNROLL for (int i = 0; i < RUN_SCORES; ++i) x.delta[i] = of(&Facts::delta, run * RUN_SCORES + i);
     }
+    return x;
   }
 
-  static DEVICE void pack_weights(const u32 (&tile)[SCORES], u32 (&weights)[WORDS]) {
-    u32 kept[SCORES];
-    for_each([&](int i) { kept[i] = Config::dropout ? max(int(tile[i]), 0) : tile[i]; });
-    pack_words(kept, weights);
-  }
-
-  // Replaces the products of dO and V by dS.
-  DEVICE void differentiate(u32 (&products)[SCORES], const u32 (&tile)[SCORES]) const {
-    for_each([&](int i) {
-      float x = at(products, i);
-      if constexpr (FP8) x *= of(&Facts::gradient_scale, i);
-      if constexpr (FP8 && Config::dropout) x += of(&Facts::center, i);
-      if constexpr (Config::dropout) x = int(tile[i]) < 0 ? 0 : x * p.dropout.gain;
-      products[i] = __float_as_uint((x - of(&Facts::delta, i)) * (Config::dropout ? fabsf(at(tile, i)) : at(tile, i)));
-    });
+  // One run's P and dS, from the adjusted tile and the products of dO and V.
+  DEVICE void differentiate(int run, const Queries& own, const u32 (&tile)[SCORES], const u32 (&products)[SCORES],
+                            u32 (&weights)[RUN_WORDS], u32 (&score_gradients)[RUN_WORDS]) const {
+    const int first = run * RUN_SCORES;
+    u32 marked[RUN_SCORES];  // P, negated where dropout drops it
+    UNROLL for (int i = 0; i < RUN_SCORES; ++i) {
+      marked[i] = __float_as_uint(fast_exp2(fmaf(at(tile, first + i), gain, own.offset[i])));
+    }
+    if constexpr (Config::dropout) {
+      p.dropout.mark_transposed(marked, job.sequence, visit.head, key, first_query + run * RUN_ROWS);
+    }
+    float kept[RUN_SCORES], gradient[RUN_SCORES];
+    UNROLL for (int i = 0; i < RUN_SCORES; ++i) {
+      float x = at(products, first + i), weight = kept[i] = __uint_as_float(marked[i]);
+      if constexpr (FP8) x *= of(&Facts::gradient_scale, first + i);
+      if constexpr (FP8 && Config::dropout) x += of(&Facts::center, first + i);
+      if constexpr (Config::dropout) {
+        x = int(marked[i]) < 0 ? 0 : x * p.dropout.gain;
+        kept[i] = __int_as_float(max(int(marked[i]), 0)), weight = fabsf(weight);
+      }
+      if constexpr (Config::softcap) weight *= slope[first + i];
+      gradient[i] = (x - own.delta[i]) * weight;
+    }
+    UNROLL for (int w = 0; w < RUN_WORDS; ++w) {
+      weights[w] = narrow<Config::dtype>(kept[2 * w], kept[2 * w + 1]);
+      score_gradients[w] = narrow<Config::dtype>(gradient[2 * w], gradient[2 * w + 1]);
+    }
   }
 
  private:
@@ -83,17 +106,18 @@ struct Scores {
   }
 
   // The way that suits any tile. The scores are rounded as in the forward, so that a far row's top cancels exactly.
-  DEVICE void subtract_tops(u32 (&tile)[SCORES], float factor, bool has_mask) const {
-    for_each([&](int i) { tile[i] = __float_as_uint(__fmul_rn(at(tile, i), factor)); });
+  DEVICE void subtract_tops(u32 (&tile)[SCORES], float factor) const {
+    // The branch also keeps ptxas from mixing the two passes, for which it has no registers.
+    if (factor != 1) for_each([&](int i) { tile[i] = __float_as_uint(__fmul_rn(at(tile, i), factor)); });
     if constexpr (MASK) {
-      if (has_mask) p.mask.transposed().template add<Config::mask_type>(job.mask, tile, key, first_query);
+      if (visit.patch & (HOLES | BIASED)) {
+        p.mask.transposed().template add<Config::mask_type>(visit.mask, tile, key, first_query);
+      }
     }
     for_each([&](int i) {
       // Whatever the rounding, no probability is far above 1.
-      tile[i] = __float_as_uint(min_nan(at(tile, i) - of(&Facts::top, i), fmaf(of(&Facts::offset, i), -LN_2, 1)));
+      const float offset = of(&Facts::offset, i), x = min_nan(at(tile, i) - of(&Facts::top, i), fmaf(offset, -LN_2, 1));
+      tile[i] = __float_as_uint(ADDENDS ? fmaf(x, LOG2_E, offset) : x);
     });
-    const Sequence& pairs = job.reversed;
-    auto visible = [&](int own) { return own < pairs.queries.length ? visible_keys(pairs, own, first_query) : 0; };
-    hide<MINUS_INFINITY>(tile, {visible(key), visible(key + 8)});
   }
 };

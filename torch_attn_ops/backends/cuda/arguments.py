@@ -6,6 +6,7 @@ The format strings are `struct` codes for the structs of that name.
 import functools
 import struct
 from collections.abc import Iterable
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -21,12 +22,16 @@ DIVISOR = "3I"
 UNBOUNDED = 2**31 - 1
 
 _SCORES = struct.Struct(f"={2 * TOKENS}7if{4 * 'Q2q'}Q2f")
+_POINTED_TO = frozenset(Tensors._fields) - {"q", "k", "v", "attn_mask", "seed"}  # by _SCORES
 _DROPOUT = struct.Struct("=QIf")
 _NO_DROPOUT = bytes(_DROPOUT.size)
-_CACHE = struct.Struct(f"={2 * ROWS}{TOKENS}5Qq{DIVISOR}5i")
-NO_CACHE = bytes(_CACHE.size)
+_CACHE = struct.Struct(f"={2 * ROWS}{TOKENS}5Qq")
+_CACHE_SIZES = struct.Struct(f"={DIVISOR}5i")  # the rest of it
+NO_CACHE = bytes(_CACHE.size + _CACHE_SIZES.size)
 
 Strides = tuple[int, ...]  # of batch, head and token, in elements
+Addresses = list[int]  # of the fields of a quantized form
+NO_FORM: Addresses = [0, 0, 0]
 
 
 def pointer(tensor: Tensor | None) -> int:
@@ -43,8 +48,15 @@ def rows(tensor: Tensor, strides: Strides) -> tuple[int, int, int, int]:
     return tensor.data_ptr(), strides[0] * size, strides[1] * size, strides[2] * size
 
 
-def rows_in(layout: str, tensor: Tensor | None) -> tuple[int, int, int, int]:
-    return (0, 0, 0, 0) if tensor is None else rows(tensor, in_order(layout, tensor.stride()))
+def rows_in(layout: str, tensor: Tensor | None) -> tuple[int, ...]:
+    if tensor is None:
+        return 0, 0, 0, 0
+    return (tensor.data_ptr(),) + _in_bytes(layout, tensor.stride(), tensor.itemsize)  # noqa: RUF005 (faster)
+
+
+@functools.lru_cache(maxsize=1024)
+def _in_bytes(layout: str, strides: Strides, itemsize: int) -> Strides:
+    return tuple(stride * itemsize for stride in in_order(layout, strides))
 
 
 def table(tensor: Tensor | None) -> tuple[int, int, int]:
@@ -52,18 +64,18 @@ def table(tensor: Tensor | None) -> tuple[int, int, int]:
     return (0, 0, 0) if tensor is None else (tensor.data_ptr(), tensor.stride(0), tensor.stride(1))
 
 
-def quantized(form: Iterable[Tensor] | None) -> list[int]:
-    return [0, 0, 0] if form is None else [tensor.data_ptr() for tensor in form]
+def quantized(form: Iterable[Tensor] | None) -> Addresses:
+    return NO_FORM if form is None else [tensor.data_ptr() for tensor in form]
 
 
 def scores(call: Call, tensors: Tensors) -> bytes:
     """A Problem and its Terms."""
-    return _scores(call, tensors) if call.options else _plain_scores(call)
+    return _plain_scores(call) if _POINTED_TO.isdisjoint(call.options) else _scores(call, tensors)
 
 
 @functools.lru_cache(maxsize=1024)
 def _plain_scores(call: Call) -> bytes:
-    unused = torch.empty(0, device="meta")
+    unused = cast(Tensor, None)
     return _scores(call, Tensors(unused, unused, unused))
 
 
@@ -93,7 +105,14 @@ def cache(call: CacheCall, tensors: CacheTensors, long_queries: int) -> bytes:
         *(pointer(tensors.cu_seqlens_k_new), 0, call.batch, call.new_len),
         *(pointer(tensors.cache_seqlens), pointer(tensors.cache_leftpad), pointer(tensors.cache_batch_idx)),
         *(pointer(tensors.rotary_seqlens if call.rotary_dim else None), pointer(pages)),
-        *(0 if pages is None else pages.stride(0), *divisor(call.page_size), call.rows, call.pages),
+        0 if pages is None else pages.stride(0),
+    ) + _cache_sizes(call, long_queries)
+
+
+@functools.lru_cache(maxsize=1024)
+def _cache_sizes(call: CacheCall, long_queries: int) -> bytes:
+    return _CACHE_SIZES.pack(
+        *(*divisor(call.page_size), call.rows, call.pages),
         *(min(call.rotary_positions, UNBOUNDED), UNBOUNDED if call.queries_advance else 1, long_queries),
     )
 

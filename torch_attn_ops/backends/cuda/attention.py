@@ -13,27 +13,38 @@ from ...meta.call import Call, Tensors, in_order
 from ...meta.device import Capabilities
 from ...meta.quantized import KEY_BLOCK, stored_width
 from . import arguments
-from .arguments import NO_CACHE, QUANTIZED, ROWS, Strides, pointer
+from .arguments import NO_CACHE, NO_FORM, QUANTIZED, ROWS, Strides, pointer
 from .layouts import tiled
 from .masks import NO_MASK, summarize
 from .quantize import quantize
-from .schedule import needs_counter, schedule
+from .schedule import Schedule, needs_counter, schedule
 from .tiles import GROUP_ROWS
 from .variants import Forward, MaskKind, bytes_of, forward_variant, load
 
-# ForwardParams starts with what every call has its own addresses for, and the rest of the schedule.
-_ADDRESSES = struct.Struct(f"=128s128s128s{2 * QUANTIZED}{ROWS}4Q")
-_SCHEDULE = struct.Struct("=7i4x")
+# ForwardParams starts with what every call has its own addresses for, then the rest of the Schedule, and the Cuts.
+_START = struct.Struct(f"={4 * 128}s{2 * QUANTIZED}{ROWS}4Q7i4x2Q4i")
+_CLEAR = struct.Struct("=Qq")
+_WARP_ROWS = 16
+
+
+class _Scratch(NamedTuple):
+    """In words: the schedule's counter and the flags of the cuts, which start at zero, and then their slots."""
+
+    has_counter: bool
+    zeroed: int
+    size: int
 
 
 class _Plan(NamedTuple):
     """All of a launch that does not depend on addresses."""
 
     kernel: driver.Kernel
+    clear: driver.Kernel
     blocks: int
-    needs_counter: bool
-    layouts: tuple[TileLayout, ...]  # of q, k and v; only of q with a cache
-    schedule: bytes
+    scratch: _Scratch
+    layouts: tuple[TileLayout, ...]  # of as many of q, k, v and out as go through the copy engine
+    schedule: Schedule
+    cuts: tuple[int, ...]
 
 
 def forward(
@@ -47,44 +58,52 @@ def forward(
 ) -> None:
     stream = arguments.current_stream(call.device)
     with driver.context(call.device.index):
-        # The attention kernel may start before the quantization has ended, so all else that it needs comes first.
+        # The attention kernel may start before the one before it has ended, so all else that it needs comes first.
         mask = NO_MASK if tensors.attn_mask is None else summarize(tensors.attn_mask, device, stream)
-        strides = tensors.q.stride(), tensors.k.stride(), tensors.v.stride()
-        plan = _plan(call, device, *strides, mask.kind, remainder is not None)
-        counter = torch.empty(1, dtype=torch.int32, device=call.device) if plan.needs_counter else None
-        if counter is not None:
-            driver.zero_word(counter.data_ptr(), stream)
-        quantizes = call.precision != "exact" and not call.staged
-        queries, keys, values = (None, *quantize(call, device, tensors)) if quantizes else tensors.staged or 3 * (None,)
-        operands = tensors.q, tensors.k if keys is None else keys.data, tensors.v if values is None else values.data
-        maps = [tensor_map(layout, x.data_ptr()) for layout, x in zip(plan.layouts, operands, strict=False)]
-        params = _ADDRESSES.pack(
-            *(*maps, b"", b"")[:3],
-            *arguments.quantized(keys),
-            *arguments.quantized(values),
-            *arguments.rows(out, call.strides(out)),
-            *(pointer(lse), pointer(remainder)),
-            0 if queries is None else queries.scale.data_ptr(),
-            pointer(counter),
+        strides = tensors.q.stride(), tensors.k.stride(), tensors.v.stride(), out.stride()
+        plan = _plan(call, device, strides, mask.kind, remainder is not None)
+        has_counter, zeroed, size = plan.scratch
+        scratch = out.new_empty(size, dtype=torch.int32) if size else None
+        words, quantizes = pointer(scratch), call.precision != "exact" and not call.staged
+        queries = keys = values = NO_FORM
+        if quantizes:
+            _memory, keys, values = quantize(call, device, tensors, (words, zeroed))  # which must last until the launch
+        elif zeroed:
+            plan.clear.launch(1, _CLEAR.pack(words, zeroed), stream)
+        if tensors.staged is not None:
+            queries, keys, values = map(arguments.quantized, tensors.staged)
+        rows = arguments.rows_in(call.layout, out)
+        operands = tensors.q.data_ptr(), keys[0] or tensors.k.data_ptr(), values[0] or tensors.v.data_ptr(), rows[0]
+        params = _START.pack(
+            b"".join(map(tensor_map, plan.layouts, operands)),
+            *keys,
+            *values,
+            *rows,
+            *(pointer(lse), pointer(remainder), queries[1], words if has_counter else 0),
+            *plan.schedule,
+            *(words + 4, words + 4 * zeroed),
+            *plan.cuts,
         )
-        params += (
-            plan.schedule + arguments.scores(call, tensors) + arguments.dropout(call, tensors) + mask.packed + cache
-        )
-        plan.kernel.launch(plan.blocks, params, stream, dependent=quantizes)
+        params += arguments.scores(call, tensors) + arguments.dropout(call, tensors) + mask.packed + cache
+        plan.kernel.launch(plan.blocks, params, stream, dependent=quantizes or zeroed > 0)
 
 
 @functools.lru_cache(maxsize=1024)
 def _plan(
-    call: Call, device: Capabilities, q: Strides, k: Strides, v: Strides, mask: MaskKind, with_remainder: bool
+    call: Call, device: Capabilities, strides: tuple[Strides, ...], mask: MaskKind, with_remainder: bool
 ) -> _Plan:
     variant = forward_variant(call, mask, with_remainder)
     kernel = load(variant, "attn_forward", device, 128 * (variant.groups + 1), variant.shared_bytes)
-    order = schedule(call, device, variant)
-    layouts, blocks = _layouts(call, variant, q, k, v), min(order.jobs, device.multiprocessors)
-    return _Plan(kernel, blocks, needs_counter(call, device, order), layouts, _SCHEDULE.pack(*order))
+    order, cuts = schedule(call, device, variant)
+    counts, warps = needs_counter(call, device, order), cuts.jobs * 4 * variant.groups
+    zeroed = (warps // 32 + 1) * 32 if warps else int(counts)
+    scratch = _Scratch(counts, zeroed, zeroed + warps * 32 * (8 + variant.value_dim // 2))  # a Parcel for each warp
+    blocks, layouts = min(order.jobs, device.multiprocessors), _layouts(call, variant, *strides)
+    clear = load(variant, "attn_clear", device, 128)
+    return _Plan(kernel, clear, blocks, scratch, layouts, order, (order.jobs - cuts.jobs, *cuts))
 
 
-def _layouts(call: Call, variant: Forward, q: Strides, k: Strides, v: Strides) -> tuple[TileLayout, ...]:
+def _layouts(call: Call, variant: Forward, q: Strides, k: Strides, v: Strides, out: Strides) -> tuple[TileLayout, ...]:
     """Of the operands, from the strides of the call's own tensors. Each box is one panel of a Tile."""
     batch, kv_heads, blocks = call.key_extent.blocks
     item_bytes = (call.dtype if variant.cache_type == "none" else call.out_dtype).itemsize
@@ -101,6 +120,7 @@ def _layouts(call: Call, variant: Forward, q: Strides, k: Strides, v: Strides) -
     if variant.cache_type != "none":
         return (as_given(q, call.heads, (call.q_len, call.head_dim), q_tile),)
     value_rows = blocks * stored_width(call.value_dim)
+    out_shape = batch, call.heads, call.q_len, call.value_dim
     return (
         form("q", q, call.heads, (call.q_len, variant.head_dim), q_tile)
         if "q" in call.staged
@@ -111,4 +131,5 @@ def _layouts(call: Call, variant: Forward, q: Strides, k: Strides, v: Strides) -
         form("v", v, kv_heads, (value_rows, KEY_BLOCK), (variant.value_dim, variant.keys))
         if bytes_of(variant.value_type) == 1
         else as_given(v, kv_heads, (call.k_len, call.value_dim), (variant.keys, variant.value_dim)),
+        *[tiled(2, out_shape, in_order(call.layout, out), (_WARP_ROWS, variant.value_dim))] * variant.stages_output,
     )

@@ -1,5 +1,7 @@
 """A call on a KV cache: stores the new tokens, and sends each sequence to the kernel that suits its queries."""
 
+import functools
+
 from torch import Tensor
 
 from ...jit import driver
@@ -13,7 +15,7 @@ from .attention import forward
 from .decode import decode
 from .tiles import WIDEST_HEAD
 
-_SHARED = ("cu_seqlens_q", "alibi_slopes", "sinks", "q_descale", "k_descale", "v_descale")
+_SHARED = {"cu_seqlens_q", "alibi_slopes", "sinks", "q_descale", "k_descale", "v_descale"}
 # From so many queries on the forward loop is the faster kernel: if its tiles fill the card, and if they do not.
 _LONG_IN_A_CROWD, _LONG_ALONE = 33, 97
 
@@ -25,14 +27,15 @@ def use_cache(
     q, qv = tensors.q, tensors.qv
     if out is not None and q.dtype != out.dtype:  # FP8 queries widen exactly
         q, qv = _widened(q, out), None if qv is None else _widened(qv, out)
-    turned = q.new_empty(q.shape) if out is not None and call.rotary_dim else None
+    turned = q.new_empty(*q.shape) if out is not None and call.rotary_dim else None
     # The kernels find the keys through `cache`, so q stands in for them here.
-    given = Tensors(q if turned is None else turned, q, q, **{name: getattr(tensors, name) for name in _SHARED})
+    shared = {name: getattr(tensors, name) for name in _SHARED & call.options}
+    given = Tensors(q if turned is None else turned, q, q, **shared)
     scores, cache = arguments.scores(call, given), arguments.cache(call, tensors, long_queries)
     with driver.context(call.device.index):
         appends = tensors.k is not None or tensors.v is not None or turned is not None
         if appends:
-            append(call, device, tensors._replace(q=q), scores + cache, turned)
+            append(call, device, tensors if q is tensors.q else tensors._replace(q=q), scores + cache, turned)
         if out is not None and long_queries != UNBOUNDED:
             forward(call, device, given, out, lse, cache=cache)
         if out is not None and (long_queries == UNBOUNDED or call.layout == "packed"):
@@ -43,6 +46,7 @@ def _widened(x: Tensor, out: Tensor) -> Tensor:
     return out.new_empty(x.shape).copy_(x)
 
 
+@functools.lru_cache(maxsize=1024)
 def _long_queries(call: CacheCall, device: Capabilities) -> int:
     """The fewest queries that send a sequence to the forward loop; UNBOUNDED if that is not to be launched.
 

@@ -1,106 +1,168 @@
-"""Launches the passes of csrc/quantize/."""
+"""Launches the kernel of csrc/quantize/."""
 
 import functools
+import math
 import struct
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from ...jit import driver
 from ...meta.call import Call, Tensors
 from ...meta.device import Capabilities
-from ...meta.quantized import (
-    KEY_BLOCK,
-    Extent,
-    QuantizedKeys,
-    QuantizedQueries,
-    QuantizedValues,
-    empty_keys,
-    empty_values,
-)
+from ...meta.quantized import KEY_BLOCK, Extent, QuantizedQueries, stored_fields
 from ...meta.staging import Form, Sources, Staging
 from ..masks import key_shares
 from . import arguments
-from .arguments import QUANTIZED, ROWS, TOKENS, pointer, table
+from .arguments import DIVISOR, NO_FORM, QUANTIZED, ROWS, TOKENS, Addresses, divisor, pointer, rows_in, table
 from .variants import Quantize, load, quantize_variant, staging_variant
 
 _THREADS = 256
-_STATISTICS = 3
-_PARAMS = struct.Struct(f"={2 * ROWS}{2 * QUANTIZED}3Q{4 * 'Q2q'}{TOKENS}6if")  # QuantizeParams
+_ALIGNMENT = 512  # of each field, as torch's allocator would give it
+_PARAMS = struct.Struct(f"={2 * ROWS}{2 * QUANTIZED}3Q{4 * 'Q2q'}{TOKENS}3ifQq")  # the start of QuantizeParams
+_SIZES = struct.Struct(f"={2 * DIVISOR}3i2?")  # the rest
 _NO_TABLE = table(None)
 
 
-class _Passes(NamedTuple):
-    """All of the launches that does not depend on addresses."""
+class _Plan(NamedTuple):
+    """All of a launch that does not depend on addresses."""
 
-    statistics: driver.Kernel
-    rounding: driver.Kernel
-    heads: int  # in the grids: those of K and those of V
-    chunk_slots: int
-    block_slots: int
-    partials: tuple[int, ...]
+    kernel: driver.Kernel
+    blocks: int
+    cluster: int  # 0 for none
+    sizes: list[bytes]  # for each launch
+    tallies: int  # words
 
-    def launch(self, params: bytes, stream: int, with_statistics: bool) -> None:
-        if with_statistics:
-            self.statistics.launch(self.heads * self.chunk_slots, params, stream)
-        self.rounding.launch(self.heads * self.block_slots, params, stream, dependent=with_statistics)
+    def launch(self, params: bytes, stream: int) -> None:
+        for earlier, sizes in enumerate(self.sizes):
+            self.kernel.launch(self.blocks, params + sizes, stream, dependent=earlier > 0, cluster=self.cluster)
 
 
-def quantize(call: Call, device: Capabilities, tensors: Tensors) -> tuple[QuantizedKeys | None, QuantizedValues | None]:
-    """The forms that the call's precision uses. The device's context must be current."""
+class _Places(NamedTuple):
+    """Where a call's fields begin in one allocation, in bytes. A form that the call does not use has none."""
+
+    keys: list[int]
+    values: list[int]
+    tallies: int
+    size: int
+
+
+class Forms(NamedTuple):
+    """K's and V's, in one allocation: one for each field would take the host longer than the launches do."""
+
+    memory: Tensor
+    keys: Addresses
+    values: Addresses
+
+    def codes(self, call: Call) -> list[Tensor]:
+        """The `data` of both forms, as bytes."""
+        views = []
+        for role, dim, form in ("k", call.head_dim, self.keys), ("v", call.value_dim, self.values):
+            shape = stored_fields(role, call.key_extent, dim)[0][0]
+            views.append(self.memory.narrow(0, form[0] - self.memory.data_ptr(), math.prod(shape)).view(shape))
+        return views
+
+
+def quantize(call: Call, device: Capabilities, tensors: Tensors, cleared: tuple[int, int] = (0, 0)) -> Forms:
+    """The forms that the call's precision uses. The device's context must be current.
+
+    `cleared` is an address and a count of words that are set to zero on the way, which saves the caller a launch.
+    """
     shares = key_shares(tensors.attn_mask, tensors.seqused_k, call.batch, call.kv_heads, call.k_len)
-    extent, passes = _call_passes(call, device, shares is not None)
-    from_floats = call.dtype != torch.float8_e4m3fn
-    codes = torch.float8_e4m3fn if call.precision == "fp8" else torch.int8
-    keys = empty_keys(extent, call.head_dim, codes) if from_floats else None
-    values = empty_values(extent, call.value_dim) if call.fp8_values else None
-    partials = extent.empty(*passes.partials) if from_floats else None
+    plan, places = _call_plan(call, device, shares is not None)
+    memory = tensors.k.new_empty(places.size, dtype=torch.uint8)
+    start = memory.data_ptr()
+    keys, values = [start + at for at in places.keys] or NO_FORM, [start + at for at in places.values] or NO_FORM
     params = _PARAMS.pack(
-        *arguments.rows(tensors.k, call.strides(tensors.k)),
-        *arguments.rows(tensors.v, call.strides(tensors.v)),
-        *arguments.quantized(keys),
-        *arguments.quantized(values),
-        *(pointer(partials), 0, pointer(tensors.v_descale), *table(shares), *3 * _NO_TABLE),
+        *rows_in(call.layout, tensors.k),
+        *rows_in(call.layout, tensors.v),
+        *keys,
+        *values,
+        *(start + places.tallies if plan.tallies else 0, 0, pointer(tensors.v_descale), *table(shares), *3 * _NO_TABLE),
         *(pointer(tensors.cu_seqlens_k), pointer(tensors.seqused_k), call.batch, call.k_len),
-        *(call.kv_heads, call.head_dim, call.value_dim, 0, passes.chunk_slots, passes.block_slots, 0.0),
+        *(call.head_dim, call.value_dim, 0, 0.0, *cleared),
     )
-    passes.launch(params, arguments.current_stream(call.device), with_statistics=from_floats)
-    return keys, values
+    plan.launch(params, arguments.current_stream(call.device))
+    return Forms(memory, keys, values)
 
 
 def stage(staging: Staging, device: Capabilities, sources: Sources, form: Form) -> None:
-    passes = _passes(staging_variant(staging, sources.shares is not None), staging.extent, device)
     with_statistics = staging.role != "q" and sources.mean is None
-    partials = staging.extent.empty(*passes.partials) if with_statistics else None
+    plan = _plan(staging_variant(staging, sources.shares is not None), staging.extent, device, with_statistics)
+    tallies = staging.extent.empty(plan.tallies) if with_statistics else None
     weight = None if sources.norm_weight is None else sources.norm_weight[None]
     params = _PARAMS.pack(
         *2 * arguments.rows(sources.x, sources.x.stride()),
         *2 * ([*arguments.quantized(form), 0] if isinstance(form, QuantizedQueries) else arguments.quantized(form)),
-        *(pointer(partials), pointer(sources.mean), 0, *table(sources.shares)),
+        *(pointer(tallies), pointer(sources.mean), 0, *table(sources.shares)),
         *(*table(weight), *table(sources.cos), *table(sources.sin)),
         *(0, 0, staging.batch, staging.tokens),
-        *(staging.heads, staging.dim, staging.dim, staging.rotary_dim, passes.chunk_slots, passes.block_slots),
-        staging.norm_eps or 0.0,
+        *(staging.dim, staging.dim, staging.rotary_dim, staging.norm_eps or 0.0, 0, 0),
     )
     with driver.context(staging.device.index):
-        passes.launch(params, arguments.current_stream(staging.device), with_statistics)
+        plan.launch(params, arguments.current_stream(staging.device))
 
 
 @functools.lru_cache(maxsize=1024)
-def _call_passes(call: Call, device: Capabilities, shares: bool) -> tuple[Extent, _Passes]:
-    return call.key_extent, _passes(quantize_variant(call, shares), call.key_extent, device)
+def _call_plan(call: Call, device: Capabilities, shares: bool) -> tuple[_Plan, _Places]:
+    extent, from_floats = call.key_extent, call.dtype != torch.float8_e4m3fn
+    plan = _plan(quantize_variant(call, shares), extent, device, from_floats)
+    keys = stored_fields("k", extent, call.head_dim) if from_floats else []
+    values = stored_fields("v", extent, call.value_dim) if call.fp8_values else []
+    starts = [0]
+    for shape, dtype in [*keys, *values, ((plan.tallies,), torch.int32)]:
+        starts.append(starts[-1] + -(-math.prod(shape) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT)
+    end = len(keys + values)
+    return plan, _Places(starts[: len(keys)], starts[len(keys) : end], starts[end], starts[-1])
 
 
 @functools.lru_cache(maxsize=1024)
-def _passes(variant: Quantize, extent: Extent, device: Capabilities) -> _Passes:
-    batch, heads, blocks = extent.blocks
-    chunks = blocks if extent.packed else min(variant.most_chunks, -(-blocks // 2))
-    width = max(variant.key_width, variant.value_width)
-    return _Passes(
-        load(variant, "attn_statistics", device, _THREADS),
-        load(variant, "attn_quantize", device, _THREADS, KEY_BLOCK * (2 * width + 16)),  # a Source's Block
-        ((variant.key_width > 0) + (variant.value_width > 0)) * batch * heads,
-        chunks,
-        blocks,
-        (batch, heads, chunks, _STATISTICS, width),
-    )
+def _plan(variant: Quantize, extent: Extent, device: Capabilities, with_statistics: bool) -> _Plan:
+    kernel, clusters = _kernel(variant, device)
+    batch, heads, tile_slots = extent.blocks
+    wholes = ((variant.key_width > 0) + (variant.value_width > 0)) * batch * heads
+    if extent.packed:  # a cluster's size would have to suit the longest sequence, which only the device knows
+        parts, clustered = extent.tokens // (variant.stages * KEY_BLOCK) + extent.batch, False
+        chunk_slots = tile_slots
+    else:
+        parts, clustered = _division(variant, device, wholes, tile_slots, with_statistics)
+        chunk_slots = min(variant.most_chunks, tile_slots)
+    resident = parts * clusters[parts] if clustered else clusters[1]
+    launches = [(True, True)] if clustered else [(True, False)] * with_statistics + [(False, True)]
+    sizes = *divisor(heads), *divisor(parts), chunk_slots, tile_slots, resident
+    tallies = wholes * chunk_slots * _width(variant) * with_statistics
+    return _Plan(kernel, wholes * parts, parts * clustered, [_SIZES.pack(*sizes, *each) for each in launches], tallies)
+
+
+@functools.lru_cache(maxsize=1024)
+def _division(variant: Quantize, device: Capabilities, wholes: int, tiles: int, may_cluster: bool) -> tuple[int, bool]:
+    """Into how many parts to cut each head's keys or values, and whether those form a cluster.
+
+    Without clusters the passes are two launches, and every tile is read twice. But more blocks can share a head.
+    """
+    _, clusters = _kernel(variant, device)
+    size = _width(variant) / 128
+
+    def microseconds(choice: tuple[int, bool]) -> float:  # of what differs between choices, fitted on an H100
+        parts, clustered = choice
+        own, at_once = -(-tiles // parts), clusters[parts] if clustered else clusters[1] // parts
+        read_again = max(1 - variant.stages / own, 0) if clustered else 1
+        waves, each_multiprocessor = -(-wholes // at_once), wholes * tiles / device.multiprocessors
+        return waves * (0.4 + 1.1 * size * own) + 0.9 * size * each_multiprocessor * read_again
+
+    choices = [(parts, True) for parts in clusters if may_cluster]
+    choices += [(parts, False) for parts in range(1, min(variant.most_chunks, clusters[1]) + 1)]
+    return min(choices, key=microseconds)
+
+
+def _width(variant: Quantize) -> int:
+    return max(variant.key_width, variant.value_width)
+
+
+@functools.cache
+def _kernel(variant: Quantize, device: Capabilities) -> tuple[driver.Kernel, dict[int, int]]:
+    tile_bytes = KEY_BLOCK * (2 * _width(variant) + 16)  # of a Source's Tile
+    kernel = load(variant, "attn_quantize", device, _THREADS, variant.stages * tile_bytes)
+    with driver.context(device.device.index):
+        return kernel, kernel.resident_clusters()

@@ -2,14 +2,17 @@
 
 from typing import NamedTuple
 
-from ...meta.cache import CacheCall
 from ...meta.call import Call
 from ...meta.device import Capabilities
 from ...meta.quantized import KEY_BLOCK
+from .arguments import UNBOUNDED
+from .division import Cuts, divide, is_uneven
 from .tiles import GROUP_ROWS
 from .variants import Backward, Forward, bytes_of
 
 _FEW_WAVES = 8
+_BUNDLED_WAVES = 6
+_LATE_TILES = 8
 
 
 class Schedule(NamedTuple):
@@ -17,46 +20,70 @@ class Schedule(NamedTuple):
     ranks: int = 0
     section_heads: int = 0
     first_section_heads: int = 0
-    first_shared: int = 0
-    sharers: int = 0
+    groups: int = 0
+    mirrored: int = UNBOUNDED
     cached_keys: int = 0
 
 
-def schedule(call: Call, device: Capabilities, variant: Forward) -> Schedule:
-    tile_queries = variant.groups * GROUP_ROWS
+def schedule(call: Call, device: Capabilities, variant: Forward) -> tuple[Schedule, Cuts]:
     key_bytes = call.head_dim * bytes_of(variant.score_type) + call.value_dim * bytes_of(variant.value_type)
     # Each half of L2 keeps its own copy of what its multiprocessors read, and q and out pass through as well.
     cached_keys = device.l2_cache // 3 // key_bytes
+    groups, cuts = divide(call, variant, device.multiprocessors, cached_keys)
     if call.layout == "packed":
-        return Schedule(call.heads * (call.q_len // tile_queries + call.batch + 2), cached_keys=cached_keys)
+        slots = call.q_len // (groups * GROUP_ROWS) + call.batch + 2
+        return Schedule(call.heads * slots, cached_keys=cached_keys), cuts
 
-    heads = call.batch * call.heads
-    ranks = -(-call.q_len // tile_queries)
-    tiles = heads * ranks
-    section = min(heads, max(1, cached_keys // call.k_len) * (call.heads // call.kv_heads))
+    heads, ranks = call.batch * call.heads, -(-call.q_len // (groups * GROUP_ROWS))
+    # Tiles that are alike need no ranking. A head's then run together, and every wave draws as much from memory.
+    alike = not is_uneven(call) and -(-call.q_len // GROUP_ROWS) % groups == 0
+    section = min(heads, (1 if alike else max(1, cached_keys // call.k_len)) * (call.heads // call.kv_heads))
+    order = Schedule(heads * ranks - cuts.tiles + cuts.jobs, ranks, section, (heads - 1) % section + 1, groups)
+    waves = (order.jobs - 1) // device.multiprocessors
+    if waves and not cuts.tiles and not needs_counter(call, device, order):
+        # The last wave then goes to the blocks that had the end of the one before, where the tiles are smallest.
+        order = order._replace(mirrored=(waves - 1) * device.multiprocessors)
+    return order, cuts
 
-    last_wave = (tiles - 1) % device.multiprocessors + 1
-    sharers = min(variant.groups, device.multiprocessors // last_wave)
-    # If tiles differ in length, then after the first wave there are no waves.
-    shared = last_wave if sharers > 1 and (tiles == last_wave or not _uneven(call)) else 0
-    return Schedule(tiles + shared * (sharers - 1), ranks, section, (heads - 1) % section + 1, tiles - shared, sharers)
+
+class BackwardOrder(NamedTuple):
+    """The `Order` of csrc/sm90/backward/storage.cuh."""
+
+    jobs: int
+    key_tiles: int = 0
+    late: int = 0
+    section_bundles: int = 0
+    first_bundle: int = 0
 
 
-def backward_schedule(call: Call, device: Capabilities, variant: Backward) -> Schedule:
-    """Its ranks are tiles of keys. Those of one head start soon after each other, and so share its queries in L2."""
+def backward_bundles(call: Call, device: Capabilities, variant: Backward) -> int:
+    """Into how many bundles the query heads are divided: the fewest that fit in L2 and allow an even finish."""
+    group = call.heads // call.kv_heads
+    tiles = -(-call.k_len // KEY_BLOCK) * variant.slices * (1 if call.layout == "packed" else call.batch)
+    most = min(group, _cached_heads(call, device) // 2, call.heads * tiles // (_BUNDLED_WAVES * device.multiprocessors))
+    return call.heads // next((heads for heads in range(most, 1, -1) if group % heads == 0), 1)
+
+
+def backward_order(call: Call, device: Capabilities, variant: Backward, bundles: int) -> BackwardOrder:
+    """A bundle's key tiles start close together, and so share its queries and the sums of their dQ in L2."""
     slices = variant.slices
     if call.layout == "packed":
-        return Schedule(call.heads * (call.k_len // KEY_BLOCK + call.batch + 2) * slices)
-    heads, ranks = call.batch * call.heads, -(-call.k_len // KEY_BLOCK)
-    section = min(heads, max(1, 2 * device.multiprocessors // (ranks * slices)))
-    return Schedule(heads * ranks * slices, ranks, section, (heads - 1) % section + 1)
+        return BackwardOrder(bundles * (call.k_len // KEY_BLOCK + call.batch + 2) * slices)
+    total, key_tiles = call.batch * bundles, -(-call.k_len // KEY_BLOCK)
+    cached = _cached_heads(call, device) // (call.heads // bundles)
+    section = max(1, min(total, cached, 2 * device.multiprocessors // (key_tiles * slices)))
+    sections = -(-total // section)
+    late = min(key_tiles // 2, _LATE_TILES) if sections > 1 else 0
+    rounds = sections * key_tiles + (late and late + 1)
+    return BackwardOrder(rounds * section * slices, key_tiles, late, section, total - sections * section)
+
+
+def _cached_heads(call: Call, device: Capabilities) -> int:
+    """How many heads' q, dO and fp32 sums of dQ may be in use at once."""
+    queries = -(-call.q_len // call.batch) if call.layout == "packed" else call.q_len
+    return 2 * device.l2_cache // 3 // (queries * (6 * call.head_dim + 2 * call.value_dim))
 
 
 def needs_counter(call: Call, device: Capabilities, order: Schedule) -> bool:
     """Whether blocks should take jobs as they come free. Clearing the counter costs more than a few even waves gain."""
-    return order.jobs > device.multiprocessors * (1 if _uneven(call) else _FEW_WAVES)
-
-
-def _uneven(call: Call) -> bool:
-    hiding = {"attn_mask", "window_size", "cu_seqlens_q", "seqused_q", "seqused_k"}
-    return call.is_causal or isinstance(call, CacheCall) or not hiding.isdisjoint(call.options)
+    return order.jobs > device.multiprocessors * (1 if is_uneven(call) else _FEW_WAVES)

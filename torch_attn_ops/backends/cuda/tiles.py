@@ -91,12 +91,14 @@ def _shared_bytes(operands: Operands, tiles: Tiles, mask_bytes: int) -> int:
 class BackwardTiles(NamedTuple):
     queries: int  # that meet a block's 128 keys at a time
     stages: int  # query tiles in shared memory
+    key_stages: int = 1  # with 2, the next job's keys and values load early
+    sum_stages: int = 2  # with 1, the warpgroups share a buffer for dQ
 
 
 def backward_tiles(width: int, fp8: bool, softcap: bool, crowded: bool) -> BackwardTiles:
     """Softcap keeps a third value for each score, and a `crowded` loop needs registers for other work on them."""
     if width == 64:
-        return BackwardTiles(64, 3) if softcap or crowded else BackwardTiles(128, 2)
+        return BackwardTiles(64, 3, 2) if softcap or crowded else BackwardTiles(128, 2, 1 if fp8 else 2, 1)
     if width == 128 and not softcap:
-        return BackwardTiles(64, 2) if fp8 else BackwardTiles(64, 3) if crowded else BackwardTiles(80, 2)
+        return BackwardTiles(64, 2, 1, 1) if fp8 else BackwardTiles(64 if crowded else 80, 2)
     return BackwardTiles(32, 2 if width > 128 else 4)

@@ -81,6 +81,7 @@ class Quantize(Variant):
     dtype: Dtype
     key_width: int  # 0 if there are only values
     value_width: int  # 0 if there are only keys
+    stages: int  # tiles that a block keeps in shared memory
     shares: bool  # a tensor says which keys count
     code_type: Dtype = "int8"  # of the keys
     packed: bool = False
@@ -88,7 +89,7 @@ class Quantize(Variant):
     norm: bool = False
     rotary: bool = False
     interleaved: bool = False
-    most_chunks: int = 16  # that the first pass cuts a head into; every block of the second reads them all
+    most_chunks: int = 64  # that a head is tallied in; each of its blocks reads them all
 
     @property
     def label(self) -> tuple[str, ...]:
@@ -134,6 +135,8 @@ class Forward(Variant):
     totals_replace_queries: bool
     cache_type: Dtype = "none"  # of K and V in memory, if they lie in a KV cache
     unrounded_sums: bool = False  # of FP8 weights, for the remainder
+    hasty: bool = False  # the softmax checks its weights afterwards, instead of looking for the largest score
+    stages_output: bool = False  # in the queries' room, for the copy engine
     flush_keys: int = 512  # that the FP8 accumulator adds before it moves to fp32
     shared_bytes: int = SHARED_BYTES
 
@@ -173,6 +176,8 @@ class Backward(GradientPasses):
     # The fields of BackwardTiles.
     queries: int
     stages: int
+    key_stages: int
+    sum_stages: int
     shared_bytes: int = SHARED_BYTES
 
     @property
@@ -248,6 +253,9 @@ def forward_variant(call: Call, mask: MaskKind, with_remainder: bool = False) ->
     if tiles is None:
         tiles, mask = forward_tiles(operands, 0, crowded), mask._replace(mask_copy_bytes=0)
     assert tiles is not None
+    masks_dearly = mask.mask_type not in ("none", "boolean") or (quantized_keys and mask.mask_type == "boolean")
+    lacks_registers = any(terms.values()) or masks_dearly or cache_type == "e4m3"
+    output_fits = 2 * value_dim <= operands.query_bytes * head_dim
     return Forward(
         dtype=out,
         query_type=query_type,
@@ -262,6 +270,10 @@ def forward_variant(call: Call, mask: MaskKind, with_remainder: bool = False) ->
         **tiles._asdict(),
         cache_type=cache_type,
         unrounded_sums=with_remainder and call.fp8_values,
+        # FP8 weights outgrow their range too often, and two warpgroups gain nothing.
+        hasty=not call.fp8_values and tiles.groups == 3 and not lacks_registers,
+        # With one stage the next queries would have to wait, and a packed sequence's end is not the tensor's.
+        stages_output=tiles.query_stages > 1 and output_fits and call.layout != "packed" and cache_type == "none",
     )
 
 
@@ -285,7 +297,8 @@ def decode_variant(call: CacheCall) -> Decode:
 def quantize_variant(call: Call, shares: bool) -> Quantize:
     key_width = 0 if call.dtype == torch.float8_e4m3fn else stored_width(call.head_dim)
     value_width = stored_width(call.value_dim) if call.fp8_values else 0
-    return Quantize(DTYPES[call.dtype], key_width, value_width, shares, _code_type(call), call.layout == "packed")
+    sizes = key_width, value_width, _quantize_stages(max(key_width, value_width))
+    return Quantize(DTYPES[call.dtype], *sizes, shares, _code_type(call), call.layout == "packed")
 
 
 def staging_variant(staging: Staging, shares: bool) -> Quantize:
@@ -294,12 +307,17 @@ def staging_variant(staging: Staging, shares: bool) -> Quantize:
         DTYPES[staging.dtype],
         key_width=0 if staging.role == "v" else width,
         value_width=width if staging.role == "v" else 0,
+        stages=_quantize_stages(width),
         shares=shares,
         queries=staging.role == "q",
         norm=staging.norm_eps is not None,
         rotary=staging.rotary_dim > 0,
         interleaved=staging.rotary_dim > 0 and staging.interleaved,
     )
+
+
+def _quantize_stages(width: int) -> int:
+    return 4 if width == 64 else 3
 
 
 def _code_type(call: Call) -> Dtype:
