@@ -63,7 +63,7 @@ def test_rows_are_right_and_their_figures_follow_from_the_times():
         assert case["tflops"] * 1e12 * case["seconds"] == pytest.approx(work * ROWS[name].shape.flops)
         assert outcome["speedup"] == pytest.approx(baseline["seconds"] / case["seconds"])
     mean = math.prod(found["backward"][name]["speedup"] for name in ("train8k", "dit16k", "gpt2k")) ** (1 / 3)
-    assert found["backward_means"] == {"flash": {"speedup": pytest.approx(mean), "target": 1.05}}
+    assert found["backward_means"] == {"flash": {"speedup": pytest.approx(mean), "target": 1.22}}
 
 
 @pytest.mark.usefixtures("sdpa_for_cudnn")
@@ -106,7 +106,7 @@ def test_what_cannot_run_is_reported_in_80_columns_and_stops_nothing(monkeypatch
     assert re.search(r"d256: .*allocate.*gpt2k_det: .*cuda\s+refused.*memory: .*only on a GPU", output, re.S)
     assert re.search(r"^gpt2k +flash +torch +[\d.]+ +[\d.]+ +[\d.]+% +[\d.]+x +0.95x *$", output, re.M)
     assert re.search(r"^Forward plus backward.*^fp8 ", output, re.M | re.S)
-    assert re.findall(r"^(\w+) +[\d.]+x +([\d.]+)x *$", output, re.M) == [("flash", "1.05")]
+    assert re.findall(r"^(\w+) +[\d.]+x +([\d.]+)x *$", output, re.M) == [("flash", "1.22")]
     assert max(map(len, output.splitlines())) <= 80
 
 

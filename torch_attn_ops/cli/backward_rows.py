@@ -54,7 +54,7 @@ ROWS = {
 }
 SERIES = {
     variant: Series([name + suffix for name in _SHAPES], target)
-    for variant, suffix, target in (("flash", "", 1.05), ("deterministic", "_det", 0.9), ("triton", "_triton", 0.6))
+    for variant, suffix, target in (("flash", "", 1.22), ("deterministic", "_det", 0.9), ("triton", "_triton", 0.6))
 }
 
 MEMORY = "memory"

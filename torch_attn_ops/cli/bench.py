@@ -22,6 +22,7 @@ from . import (
     options,
     overhead,
     shapes,
+    sweep,
     tables,
     timing,
 )
@@ -79,8 +80,22 @@ def bench(
     backend: options.Backend = "auto",
     dtype: Annotated[Literal["bfloat16", "float16", "float32"], typer.Option(help="Of q, k and v.")] = "bfloat16",
     device: options.Device = None,
-    rounds: Annotated[int, typer.Option(min=1, help="Turns that each contender gets on a shape.")] = timing.ROUNDS,
-    seconds: Annotated[float, typer.Option(help="Time that each contender gets on a shape.")] = timing.SECONDS,
+    rounds: Annotated[
+        int | None,
+        typer.Option(
+            min=1, help=f"Turns that each contender gets on a shape: {timing.ROUNDS}, or {sweep.ROUNDS} in a sweep."
+        ),
+    ] = None,
+    seconds: Annotated[
+        float | None,
+        typer.Option(
+            help=f"Time that each contender gets on a shape: {timing.SECONDS}, or {sweep.SECONDS} in a sweep."
+        ),
+    ] = None,
+    with_sweep: Annotated[
+        bool,
+        typer.Option("--sweep", help="Time sage briefly over the ranges of shapes, and only the shapes named."),
+    ] = False,
     with_overhead: Annotated[
         bool,
         typer.Option("--overhead", help="Time a tiny call on the host and a first call, and only the shapes named."),
@@ -90,15 +105,16 @@ def bench(
 ) -> None:
     """Time sage, flash and fp8 beside SDPA's back ends and any other attention library that is installed."""
     where, element = options.use_device(device), getattr(torch, dtype)
-    if not (shape_names or with_overhead or case_names or decode_names or backward_names):
+    if not (shape_names or with_sweep or with_overhead or case_names or decode_names or backward_names):
         shape_names = ["all"] if where.type == "cuda" else CPU_SHAPES
     chosen = _shapes(shape_names or [])
-    names = options.named("--contenders", contender_names, list(contenders.CONTENDERS), {}) or contenders.defaults(
-        where
-    )
+    given_names = options.named("--contenders", contender_names, list(contenders.CONTENDERS), {})
+    names = given_names or contenders.defaults(where)
     chosen_cases = options.named("--cases", case_names, list(cases.CASES), cases.GROUPS)
     chosen_rows = options.named("--decode", decode_names, list(decode_rows.ROWS), decode_rows.GROUPS)
     chosen_passes = options.named("--backward", backward_names, backward_rows.NAMES, backward_rows.GROUPS)
+    briefly = {"rounds": rounds or sweep.ROUNDS, "seconds": sweep.SECONDS if seconds is None else seconds}
+    rounds, seconds = rounds or timing.ROUNDS, timing.SECONDS if seconds is None else seconds
     if not 0 <= seconds < math.inf:
         refuse(f"--seconds is {seconds}; it must be finite and not negative")
     if plot is not None:
@@ -132,7 +148,9 @@ def bench(
         tables.show_decoding(console, decoded, bandwidth)
     report["decode"] = {name: dataclasses.asdict(outcome) for name, outcome in decoded.items()}
     report["copy_gb_per_second"] = bandwidth
-    passes_ran = _backward(console, report, chosen_passes, where, how)
+    ran = _backward(console, report, chosen_passes, where, how)
+    if with_sweep:
+        ran += _sweep(console, report, given_names or sweep.CONTENDERS, where, how | briefly)
     if with_overhead:
         with stderr.status("Timing the overhead", refresh_per_second=1):
             costs = overhead.measure(names, where, element, backend)
@@ -140,8 +158,10 @@ def bench(
         report["overhead"] = dataclasses.asdict(costs)
     if as_json:
         print(json.dumps(report, indent=2))
-    ran = [bool(each.results) for each in comparisons.values()] + ["case" in each.results for each in outcomes.values()]
-    ran += ["case" in each.results for each in decoded.values()] + passes_ran
+    ran += [bool(each.results) for each in comparisons.values()]
+    ran += ["case" in each.results for each in outcomes.values()] + [
+        "case" in each.results for each in decoded.values()
+    ]
     if ran and not any(ran):
         raise typer.Exit(1)
     if plot is not None:
@@ -174,6 +194,21 @@ def _backward(
     return ran
 
 
+def _sweep(
+    console: Console, report: dict[str, Any], names: list[str], device: torch.device, how: dict[str, Any]
+) -> list[bool]:
+    """Measures the sweep, shows its summary and adds it to the report. Tells of each point whether it ran."""
+    chosen, points = sweep.shapes(device), {}
+    with progress_bar(f"{len(chosen)} points", len(chosen)) as advance:
+        for shape in chosen:
+            points[str(shape)] = compare(shape, names, device, **how)
+            advance()
+    summary = sweep.summarize(points)
+    tables.show_sweep(console, summary)
+    report["sweep"] = {"rounds": how["rounds"], "seconds": how["seconds"]} | dataclasses.asdict(summary)
+    return [bool(point.results) for point in points.values()]
+
+
 def _shapes(texts: list[str]) -> dict[str, shapes.Shape]:
     labels = [label for text in texts for label in (shapes.SHAPES if text == "all" else [text])]
     try:
@@ -184,7 +219,9 @@ def _shapes(texts: list[str]) -> dict[str, shapes.Shape]:
 
 def _check_plot(path: Path, chosen: dict[str, shapes.Shape]) -> None:
     if not chosen:
-        refuse("--plot draws the speeds of shapes; with --overhead, --cases, --decode or --backward, name some")
+        refuse(
+            "--plot draws the speeds of shapes; with --sweep, --overhead, --cases, --decode or --backward, name some"
+        )
     if path.suffix.lower() not in PLOT_SUFFIXES:
         refuse(f"--plot is {path}; it must end in one of {', '.join(PLOT_SUFFIXES)}")
     try:

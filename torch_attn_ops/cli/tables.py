@@ -1,11 +1,11 @@
 """The tables that `bench` prints."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from rich.console import Console
 
-from . import backward, backward_rows, decode, overhead, shapes
+from . import backward, backward_rows, decode, overhead, shapes, sweep
 from .console import indented, percent, table
 from .measure import CaseComparison, Comparison, Mean, Side
 
@@ -103,6 +103,39 @@ def _show_pairs(
     if rows:
         console.print(table(["case", "contender", "ran"], [*units, "error", "speed", "target"], rows))
     _show_faults(console, faults)
+
+
+def show_sweep(console: Console, summary: sweep.Sweep) -> None:
+    def show(heading: str, labels: list[str], figures: list[str], rows: list[list[str]]) -> None:
+        console.print(f"\n{heading}{'' if rows else ': none'}", style="bold")
+        if rows:
+            console.print(table(labels, figures, rows))
+
+    def speeds(label: str, names: Iterable[str]) -> list[str]:
+        return [f"{points[label].results[name].speedup:.2f}x" for name in names]
+
+    def chosen(label: str) -> str:
+        return str(points[label].results["sage"].precision)
+
+    points = summary.points
+    baselines = ", ".join(sorted({point.baseline for point in points.values() if point.baseline}))
+    if summary.head_sizes:
+        rows = [
+            [str(dim), str(size.points), f"{size.lowest:.2f}x", f"{size.geometric_mean:.2f}x"]
+            for dim, size in summary.head_sizes.items()
+        ]
+        show(f"Speed of sage, against {baselines}", ["head size"], ["points", "lowest", "geometric mean"], rows)
+        rows = [[label, chosen(label), *speeds(label, ["sage"])] for label in summary.slow]
+        show(f"Points under {sweep.SLOW:.2f}x", ["shape", "chosen"], ["speed"], rows)
+        rows = [[at, chosen(at), best, *speeds(at, sweep.PINNED.values())] for at, best in summary.missed.items()]
+        show("Points where auto missed", ["shape", "chosen", "intended"], list(sweep.PINNED), rows)
+    errors: dict[str, dict[str, float]] = {}
+    for label, point in points.items():
+        for name, result in point.results.items():
+            errors.setdefault(name, {})[label] = result.error
+    rows = [[name, max(each, key=each.__getitem__), percent(max(each.values()))] for name, each in errors.items()]
+    show("Worst errors", ["contender", "shape"], ["error"], rows)
+    _show_faults(console, {f"{name} on {at}": fault for at in points for name, fault in points[at].faults.items()})
 
 
 def show_overhead(console: Console, costs: overhead.Overhead) -> None:
