@@ -46,7 +46,7 @@ OTHER_CARDS = {
         256: Tiles(64, 32, 4, 2),
         576: Tiles(64, 32, 4, 2, 256, False),
     },
-    "fp32": {64: Tiles(64, 32, 4, 2), 576: Tiles(64, 32, 4, 2, 128, False)},
+    "fp32": {64: Tiles(64, 32, 4, 2), 128: Tiles(32, 32, 4, 2), 576: Tiles(32, 32, 4, 2, 128, False)},
     "codes, 16-bit values": {
         64: Tiles(128, 64, 4, 3),
         128: Tiles(128, 64, 8, 3),
@@ -76,4 +76,6 @@ def forward_tiles(call: Call, device: Capabilities, tile_of_bias: bool) -> Tiles
     table = HOPPER if device.arch in (90, None) else OTHER_CARDS  # the interpreter runs what Hopper does
     dim = max(call.head_dim, call.value_dim)
     tiles = next(tiles for largest, tiles in table[operands(call)].items() if dim <= largest)
+    if table is OTHER_CARDS and call.dtype == torch.float32 and tiles.queries > 64:
+        tiles = tiles._replace(queries=64, warps=4)  # with a negative scale, q takes twice its size in shared memory
     return tiles._replace(keys=max(tiles.keys // 2, 32)) if tile_of_bias else tiles
