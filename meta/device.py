@@ -4,6 +4,17 @@ from dataclasses import dataclass
 
 import torch
 
+# The most shared memory that one block may ask for, in bytes, by architecture.
+SHARED_MEMORY: dict[int, int] = {
+    80: 163 * 1024,
+    86: 99 * 1024,
+    87: 163 * 1024,
+    89: 99 * 1024,
+    90: 227 * 1024,
+    100: 227 * 1024,
+    120: 99 * 1024,
+}
+
 
 @dataclass(frozen=True, eq=False)
 class Capabilities:
@@ -17,6 +28,9 @@ class Capabilities:
     l2_cache: int = 0  # bytes
     nvrtc_fault: str | None = "the device is not an NVIDIA GPU"  # compiling a kernel, loading it and running it
     capture_fault: str | None = "the device is not an NVIDIA GPU"  # recording that kernel in a CUDA graph
+    # The card that is present, where it stands in for one of `arch`. Kernels are chosen by `arch` and compiled for this.
+    real_arch: int | None = None
+    nvrtc_release: tuple[int, ...] | None = None  # None unless NVRTC works
 
     @property
     def fp8(self) -> bool:
