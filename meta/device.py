@@ -28,7 +28,7 @@ class Capabilities:
     l2_cache: int = 0  # bytes
     nvrtc_fault: str | None = "the device is not an NVIDIA GPU"  # compiling a kernel, loading it and running it
     capture_fault: str | None = "the device is not an NVIDIA GPU"  # recording that kernel in a CUDA graph
-    # The card that is present, where it stands in for one of `arch`. Kernels are chosen by `arch` and compiled for this.
+    # The card that is present, where it stands in for `arch`. Kernels are chosen by `arch`, and compiled for this.
     real_arch: int | None = None
     nvrtc_release: tuple[int, ...] | None = None  # None unless NVRTC works
 
