@@ -1,5 +1,6 @@
 """What the probe found out about a device, and whether it is capturing."""
 
+import re
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +15,12 @@ SHARED_MEMORY: dict[int, int] = {
     100: 227 * 1024,
     120: 99 * 1024,
 }
+
+
+def parse_arch(word: str) -> int | None:
+    """89 for "sm89", "sm_89", "8.9" or "89"; None for a word that names no architecture."""
+    match = re.fullmatch(r"(?:sm_?)?([0-9]{1,2})\.?([0-9])a?", word)
+    return None if match is None else int(match[1] + match[2])
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,8 +44,13 @@ class Capabilities:
         """Whether the tensor cores multiply FP8."""
         return self.arch is not None and self.arch >= 89
 
+    @property
+    def standing_in(self) -> str:
+        """What follows the card's name wherever it is printed. Empty for a card that is itself."""
+        return "" if self.real_arch is None else f" (sm{self.real_arch} standing in for sm{self.arch})"
+
     def __str__(self) -> str:
-        lines = [f"{self.device}: {self.name}"]
+        lines = [f"{self.device}: {self.name}{self.standing_in}"]
         if self.arch is not None:
             lines += [
                 f"  architecture: sm{self.arch}, {self.multiprocessors} multiprocessors",

@@ -14,6 +14,7 @@ from ..jit import JitError, cache
 from ..jit.build import fill, missing
 from ..jit.nvrtc import Program
 from ..meta.call import PRECISIONS
+from ..meta.device import parse_arch
 from .console import complain, printable, progress_bar, refuse, stderr, stdout
 from .options import named, words
 
@@ -23,7 +24,7 @@ Words = list[str] | None  # an option that may be repeated, and whose words are 
 _KERNELS_A_LINE = 10  # of progress in a log, such as an image's, where no bar can be drawn
 _ARCH_NAMES = [f"sm{arch}" for arch in ARCHS]
 _DEFAULTS = {
-    "--arch": _ARCH_NAMES,
+    "--arch": ["sm90"],
     "--dtypes": DTYPES[:2],
     "--head-sizes": ["64", "128"],
     "--precisions": list(PRECISIONS),
@@ -37,7 +38,7 @@ def _option(flag: str, meaning: str) -> object:
 
 
 def build(
-    archs: Annotated[Words, _option("--arch", "The GPU architectures to compile for.")] = None,
+    archs: Annotated[Words, _option("--arch", f"Any of {', '.join(_ARCH_NAMES)}.")] = None,
     dtypes: Annotated[Words, _option("--dtypes", f"Of q: any of {', '.join(DTYPES)}, joined by commas.")] = None,
     head_sizes: Annotated[Words, _option("--head-sizes", "Each is DIM or DIM/VALUE_DIM.")] = None,
     precisions: Annotated[Words, _option("--precisions", "flash needs exact, and sage the first three.")] = None,
@@ -99,13 +100,12 @@ def _chosen(flag: str, texts: Words, known: list[str]) -> list[str]:
 
 
 def _arch(word: str) -> int:
-    match = re.fullmatch(r"(?:sm_?)?([0-9]{1,2})\.?([0-9])a?", word)
-    if match is None:
-        refuse(f"--arch has {word!r}; it must be written as {_ARCH_NAMES[0]}")
-    if (arch := int(match[1] + match[2])) not in ARCHS:
+    if (arch := parse_arch(word)) is None:
+        refuse(f"--arch has {word!r}; it must be written as sm90")
+    if arch not in ARCHS:
         refuse(
             f"there are no CUDA kernels for sm{arch}, only for {', '.join(_ARCH_NAMES)}. Other cards from sm80 on use "
-            "Triton, which compiles on the card at first use and keeps its own cache"
+            "Triton, which compiles on the card at first use and keeps its own cache, and older ones need no kernels"
         )
     return arch
 

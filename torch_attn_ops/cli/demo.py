@@ -9,8 +9,8 @@ import torch
 import typer
 from torch import Tensor, nn
 
-from .. import explain, probe, sage
-from . import options, reference, timing
+from .. import explain, sage
+from . import environment, options, reference, timing
 from .console import complain, indented, percent, reason, stderr, stdout, table
 
 Outputs = tuple[Tensor, Tensor]
@@ -67,7 +67,7 @@ def demo(
     where = options.use_device(device)
     setting = SETTINGS[where.type]
     tokens = tokens or setting.tokens
-    stdout.print(f"A transformer block on {where} ({probe(where).name})", style="bold")
+    stdout.print(f"A transformer block on {where}: {environment.title(where)}", style="bold")
     stdout.print(f"{tokens} tokens, {setting.heads} heads of {setting.head_dim}, {setting.dtype}, ", end="")
     stdout.print(f'sage(q, k, v, precision="{setting.precision}")\n')
     try:

@@ -26,7 +26,15 @@ def versions() -> dict[str, str | None]:
 
 def header(device: torch.device) -> dict[str, object]:
     """How every JSON report starts."""
-    return {"device": str(device), "card": probe(device).name, "versions": versions()}
+    card = probe(device)
+    arch, real_arch = (None if number is None else f"sm{number}" for number in (card.arch, card.real_arch))
+    return {"device": str(device), "card": title(device), "arch": arch, "real_arch": real_arch, "versions": versions()}
+
+
+def title(device: torch.device) -> str:
+    """The card's name, and which other card it stands in for, if any."""
+    card = probe(device)
+    return f"{card.name}{card.standing_in}"
 
 
 def _installed(distribution: str) -> str | None:

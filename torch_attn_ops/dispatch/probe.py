@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 import platform
 import threading
 from typing import Any
@@ -9,7 +10,12 @@ from typing import Any
 import torch
 
 from ..backends.cuda import experiments
-from ..meta.device import Capabilities, is_capturing
+from ..jit import JitError, nvrtc
+from ..meta.device import SHARED_MEMORY, Capabilities, is_capturing, parse_arch
+
+ARCH_VARIABLE = "TORCH_ATTN_OPS_ARCH"
+# sm75 has no kernels. It stands for the cards that only the torch back end serves.
+_CAN_BE_PLAYED = {75: 64 * 1024} | SHARED_MEMORY
 
 NOT_PROBED = (
     "the probe, which cannot run inside a capture, has not yet checked that capturing is safe. "
@@ -25,6 +31,8 @@ def probe(device: torch.device | str | int | None = None) -> Capabilities:
 
     On an NVIDIA GPU the first call compiles a tiny kernel, runs it, and records it in a CUDA graph. Inside a capture
     those experiments have to wait, and the answer says so.
+
+    `TORCH_ATTN_OPS_ARCH`, which is read then, makes the GPU stand in for a card of another architecture.
     """
     if isinstance(device, torch.device) and device in _probed:
         return _probed[device]
@@ -60,7 +68,7 @@ def _properties(device: torch.device) -> Capabilities:
     card: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return Capabilities(device, card.name)
-    return Capabilities(
+    found = Capabilities(
         device,
         card.name,
         arch=10 * card.major + card.minor,
@@ -69,4 +77,38 @@ def _properties(device: torch.device) -> Capabilities:
         l2_cache=card.L2_cache_size,
         nvrtc_fault=None,
         capture_fault=NOT_PROBED,
+        nvrtc_release=_nvrtc_release(),
     )
+    word = os.environ.get(ARCH_VARIABLE)
+    return _standing_in(found, word) if word else found
+
+
+def _nvrtc_release() -> tuple[int, ...] | None:
+    try:
+        return tuple(map(int, nvrtc.version().split(".")))
+    except JitError:  # the experiments meet it again, and report it
+        return None
+
+
+def _standing_in(card: Capabilities, word: str) -> Capabilities:
+    assert card.arch is not None
+    arch = parse_arch(word)
+    if arch == card.arch:
+        return card
+    if arch is None or arch not in _CAN_BE_PLAYED:
+        names = ", ".join(f"sm{known}" for known in _CAN_BE_PLAYED)
+        raise ValueError(f"{ARCH_VARIABLE} is {word!r}; it must be one of {names}")
+    shared_memory = _CAN_BE_PLAYED[arch]
+    needs = {
+        "the matrix instructions and asynchronous copies of sm80": arch >= 80 > card.arch,
+        "FP8 tensor cores": arch >= 89 > card.arch,
+        "TMA": arch >= 90 > card.arch,
+        "wgmma": arch == 90,
+        f"{shared_memory // 1024} KB of shared memory a block": shared_memory > card.shared_memory,
+    }
+    if lacking := [what for what, lacks in needs.items() if lacks]:
+        raise ValueError(
+            f"{ARCH_VARIABLE} is {word!r}, but {card.device} is sm{card.arch}, which cannot stand in for sm{arch}: "
+            f"it lacks {', '.join(lacking)}"
+        )
+    return dataclasses.replace(card, arch=arch, real_arch=card.arch, shared_memory=shared_memory)
