@@ -26,8 +26,8 @@ def given(monkeypatch):
         given.sources = sources
         plain.stage(staging, device, sources, form)
 
-    def choose(job):
-        chosen = choice.choose(job)
+    def choose(job, saves):
+        chosen = choice.choose(job, saves)
         return dataclasses.replace(chosen, call=dataclasses.replace(chosen.call, backend="mock"))
 
     monkeypatch.setattr(run, "choose", choose)

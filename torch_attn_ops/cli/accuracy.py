@@ -16,6 +16,7 @@ from rich.console import Console
 from torch import Tensor
 
 from .. import explain, sage
+from ..dispatch import backward_backend
 from ..integrations._measuring import op_for
 from ..meta.call import PRECISIONS
 from . import environment, options, reference, shapes
@@ -153,7 +154,8 @@ def _measure(label: str, saved: Saved, backend: str, with_gradients: bool) -> Fi
         arguments |= saved.options
         try:
             # Named, so that the back end which is reported is that of both passes.
-            served_by = explain(op, *leaves, backend=backend, **arguments).backend
+            choice = explain(op, *leaves, backend=backend, **arguments)
+            served_by = backward_backend(choice, backend) if with_gradients else choice.backend
             out = op(*leaves, backend=served_by if with_gradients else backend, **arguments)
             found = [out.detach(), *(torch.autograd.grad(out, leaves, grad_out) if with_gradients else ())]
         except ValueError as refusal:

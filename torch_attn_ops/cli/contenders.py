@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from .. import explain
+from ..dispatch import backward_backend
 
 
 class Problem(NamedTuple):
@@ -31,7 +32,7 @@ class Entry(NamedTuple):
 
     call: Callable[[], Any]
     finish: Callable[[Any], Tensor] = lambda out: out  # not timed: from the call's result to a tensor laid out like q
-    backend: str | None = None
+    backend: str | None = None  # of the backward, if the problem has one
     precision: str | None = None
 
 
@@ -52,7 +53,7 @@ def _ours(name: str, problem: Problem, **options: Any) -> Entry:
     return Entry(
         reseeded if "dropout_p" in options else call,
         lambda out: out if bounds is None else out[None],
-        choice.backend,
+        backward_backend(choice, problem.backend) if problem.q.requires_grad else choice.backend,
         choice.precision,
     )
 

@@ -22,7 +22,8 @@ def _wrapped_flash_attn_forward(
     seed = draw_seed(q) if dropout_p else q.new_zeros(1, dtype=torch.int64)
     options = common(softmax_scale, causal, (window_size_left, window_size_right), softcap)
     options |= _exact(dropout_p, seed, alibi_slopes)
-    out, lse = inner.forward(q, k, v, True, **options)
+    # The op for results that a backward will read, so that both passes have one back end.
+    out, lse, *_ = inner.forward_with_remainder(q, k, v, **options)
     probs = torch.ops.attn._probabilities(q, k, v, None, **options) if return_softmax and dropout_p else q.new_empty(0)
     return out, empty_rows_positive(lse), probs, seed
 

@@ -2,13 +2,14 @@
 
 from .cache import turn, use_cache, with_alignment
 from .choice import Choice, choose
-from .gradients import backward, check_backward, takes_given_lse
+from .gradients import backward, backward_backend, check_backward, takes_given_lse
 from .probe import probe
 from .run import forward, stage
 
 __all__ = [
     "Choice",
     "backward",
+    "backward_backend",
     "check_backward",
     "choose",
     "forward",

@@ -6,8 +6,10 @@ import importlib
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, cast
 
+import torch
+
 from ..backends import Backend
-from ..meta.backward import BackwardCall
+from ..meta.backward import BackwardCall, backward_of
 from ..meta.cache import CacheCall
 from ..meta.call import BACKENDS, Call
 from ..meta.device import Capabilities, is_capturing
@@ -20,6 +22,7 @@ from .probe import probe
 BACKEND_VARIABLE = "TORCH_ATTN_OPS_BACKEND"
 _default_backend = reader(BACKEND_VARIABLE)
 _UNALIGNED = "it would have to copy the caches, whose rows are not all contiguous and 16-byte aligned"
+_FOR_GRADIENTS = "the call needs gradients, so it runs where its backward does, and"
 
 Job = TypeVar("Job", Call, BackwardCall, CacheCall, Staging, Rotary)
 
@@ -42,7 +45,8 @@ class Choice(Generic[Job]):
         return self.call.precision
 
     def __str__(self) -> str:
-        return f"{self.backend} back end, {self.precision} precision, on {self.device.device}{_listed(self.refusals)}"
+        where = f"{self.device.device}{self.device.standing_in}"
+        return f"{self.backend} back end, {self.precision} precision, on {where}{_listed(self.refusals)}"
 
     __repr__ = __str__
 
@@ -56,14 +60,19 @@ def wanted_backend(call: Call | Staging | Rotary) -> str:
     return (_default_backend() or "auto") if call.backend == "auto" else call.backend
 
 
-def choose(call: Call | Staging | Rotary) -> Choice[Any]:
-    """The back end and precision that the call gets here and now. Raises ValueError if a named back end refuses."""
+def choose(call: Call | Staging | Rotary, saves: bool = False) -> Choice[Any]:
+    """The back end and precision that the call gets here and now. Raises ValueError if a named back end refuses.
+
+    `saves` says that the call is a forward whose results are kept for a backward.
+    """
     wanted, device = wanted_backend(call), probe(call.device)
-    return _choose(call, wanted, device, device.capture_fault is not None and is_capturing(call.device))
+    return _choose(call, wanted, device, device.capture_fault is not None and is_capturing(call.device), saves)
 
 
 @functools.lru_cache(maxsize=1024)
-def _choose(call: Call | Staging | Rotary, wanted: str, device: Capabilities, unsafe_capture: bool) -> Choice[Any]:
+def _choose(
+    call: Call | Staging | Rotary, wanted: str, device: Capabilities, unsafe_capture: bool, saves: bool
+) -> Choice[Any]:
     if wanted != "auto" and wanted not in BACKENDS:
         raise ValueError(f"{BACKEND_VARIABLE} is {wanted!r}; it must be one of {('auto', *BACKENDS)}")
     refusals: dict[str, list[str]] = {}
@@ -85,12 +94,29 @@ def _choose(call: Call | Staging | Rotary, wanted: str, device: Capabilities, un
         if not isinstance(call, Call):
             return Choice(dataclasses.replace(call, backend=name), device, refusals, warning)
         precision = fastest_precision(call, name, device) if call.precision == "auto" else call.precision
-        return Choice(dataclasses.replace(call, backend=name, precision=precision), device, refusals, warning)
+        choice = Choice(dataclasses.replace(call, backend=name, precision=precision), device, refusals, warning)
+        return _beside_backward(call, choice, unsafe_capture) if saves and wanted == "auto" else choice
     work = "this call's backward" if isinstance(call, BackwardCall) else "this call"
     if wanted == "auto":
         raise ValueError(f"no back end can serve {work}{_listed(refusals)}")
     named_by = "backend" if call.backend == wanted else BACKEND_VARIABLE
     raise ValueError(f"{named_by}={wanted!r} cannot serve {work}{_listed(refusals)}")
+
+
+def _beside_backward(call: Call, choice: Choice[Call], unsafe_capture: bool) -> Choice[Call]:
+    """Move a forward to its backward's back end, if that saves the backward from running it again.
+
+    After a quantized `sage` it runs again anyway, and the torch back end is too slow to be worth the saving. A mask's
+    gradient is left out, because a compiled forward cannot tell whether it will be wanted.
+    """
+    if choice.precision not in ("exact", "fp8") or call.dtype == torch.float8_e4m3fn:
+        return choice
+    later = _choose(backward_of(call, False), "auto", choice.device, unsafe_capture, False)
+    if later.backend in (choice.backend, "torch"):
+        return choice
+    refusals = {name: [f"{_FOR_GRADIENTS} {why}" for why in reasons] for name, reasons in later.refusals.items()}
+    moved = dataclasses.replace(choice.call, backend=later.backend)
+    return Choice(moved, choice.device, refusals | choice.refusals, None)
 
 
 def _refusals(backend: Backend, call: Call | Staging | Rotary, device: Capabilities) -> list[str]:

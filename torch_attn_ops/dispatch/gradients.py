@@ -23,6 +23,11 @@ def check_backward(call: Call, mask_gradient: bool) -> None:
         choose(backward_of(call, mask_gradient))
 
 
+def backward_backend(choice: Choice[Call], backend: str) -> str:
+    """The back end of the gradients of q, k and v, for a forward that was given this `backend` argument."""
+    return choose(backward_of(dataclasses.replace(choice.call, backend=backend), False)).backend
+
+
 def backward(call: Call, tensors: Tensors, results: Results, gradients: Gradients, complete: bool = True) -> None:
     """Write each of the contiguous `gradients` that is not None. Incomplete results hold only the two gradients."""
     choice: Choice[BackwardCall] = choose_aloud(backward_of(call, gradients.attn_mask is not None))
@@ -67,7 +72,7 @@ def takes_given_lse(call: Call, mask_gradient: bool) -> bool:
 def _ran_alike(call: Call, choice: Choice[BackwardCall]) -> bool:
     """Whether the forward had the backward's precision and back end. Another back end rounds its scores otherwise."""
     exact = call.precision == "auto" and is_surely_exact(call, choice.device)
-    return (exact or call.precision == choice.precision) and choose(call).backend == choice.backend
+    return (exact or call.precision == choice.precision) and choose(call, saves=True).backend == choice.backend
 
 
 @functools.lru_cache(maxsize=1024)

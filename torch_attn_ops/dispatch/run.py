@@ -18,8 +18,11 @@ _warned: set[tuple[torch.device, str]] = set()
 
 
 def forward(call: Call, tensors: Tensors, out: Tensor, lse: Tensor | None, remainder: Tensor | None = None) -> None:
-    """Write attention into `out`, which has any strides and may be q itself, and the rest into contiguous tensors."""
-    choice = choose_aloud(call)
+    """Write attention into `out`, which has any strides and may be q itself, and the rest into contiguous tensors.
+
+    Only a backward reads a remainder, so a call that has one goes where that backward can use its results.
+    """
+    choice = choose_aloud(call, remainder is not None)
     call, device = choice.call, choice.device
     if tensors.staged is not None:
         tensors = operands.with_whole_batch(call, tensors, tensors.staged)
@@ -47,9 +50,9 @@ def stage(staging: Staging, x: Tensor, arguments: StagingArguments, form: Form) 
         backend_named(choice.backend).stage(choice.call, choice.device, sources, form)
 
 
-def choose_aloud(call: Call | Staging | Rotary) -> Choice[Any]:
+def choose_aloud(call: Call | Staging | Rotary, saves: bool = False) -> Choice[Any]:
     """`choose`, with the choice's warning given once for each device and back end."""
-    choice = choose(call)
+    choice = choose(call, saves)
     if choice.warning is not None and (key := (call.device, choice.backend)) not in _warned:
         _warned.add(key)
         warnings.warn(choice.warning, stacklevel=2)

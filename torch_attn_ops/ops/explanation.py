@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..dispatch import Choice, choose
-from .private import check_types
+from ..dispatch import Choice, check_backward, choose
+from ..meta.call import Call
+from .private import any_requires_grad, check_types
 from .public import PUBLIC
 from .staging import listed
 
@@ -17,7 +18,8 @@ def explain(op: object, /, *args: Any, **kwargs: Any) -> Choice[Any]:
     """The back end and precision that `op(*args, **kwargs)` gets here and now, and why earlier back ends refuse it.
 
     `op` is one of `torch.ops.attn` or the function of the same name. The answer has `.backend`, `.precision` and
-    `.refusals`, and prints well. Arguments that the op would reject raise the same error.
+    `.refusals`, and prints well. Arguments that the op would reject raise the same error. Whether the call needs
+    gradients counts too: on some cards that changes its back end.
     """
     if op not in PUBLIC:
         names = ", ".join(sorted({public.function.__name__ for public in PUBLIC.values()}))
@@ -38,4 +40,10 @@ def explain(op: object, /, *args: Any, **kwargs: Any) -> Choice[Any]:
         (inputs if name in inputs else options)[name] = value
     # The description is not a shared one: the dispatcher has not converted the other values, and a real call must not
     # inherit 1 for 1.0.
-    return choose(rehearse(inputs, options))
+    call = rehearse(inputs, options)
+    needs_gradients = torch.is_grad_enabled() and any_requires_grad(*inputs.values(), **options)
+    if needs_gradients and type(call) is Call and not call.staged and call.dtype != torch.float8_e4m3fn:
+        mask = options.get("attn_mask")
+        check_backward(call, mask is not None and mask.requires_grad)
+        return choose(call, saves=True)
+    return choose(call)
