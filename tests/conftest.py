@@ -9,10 +9,18 @@ from collections import defaultdict
 import pytest
 import torch
 
+from torch_attn_ops.backends.cuda import ARCHS
+from torch_attn_ops.dispatch.probe import _properties
+
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
-HAS_HOPPER = HAS_GPU and torch.cuda.get_device_capability() == (9, 0)
-BACKENDS = ["torch"] + ["triton"] * HAS_TRITON + ["cuda"] * HAS_HOPPER
+# As the probe will report it, so that TORCH_ATTN_OPS_ARCH counts, but without its experiments. None for no NVIDIA GPU.
+ARCH = _properties(torch.device("cuda", torch.cuda.current_device())).arch if HAS_GPU else None
+HAS_CUDA = ARCH in ARCHS
+HAS_HOPPER = ARCH == 90
+HAS_FP8 = ARCH is None or ARCH >= 89
+BACKENDS = ["torch"] + ["triton"] * (HAS_TRITON and (not HAS_GPU or (ARCH or 0) >= 80)) + ["cuda"] * HAS_CUDA
+TRAINING_BACKEND = [name for name in BACKENDS if name != "cuda" or HAS_HOPPER][-1]  # the best that has a backward
 
 os.environ.pop("TORCH_ATTN_OPS_BACKEND", None)
 # For pytest-xdist's workers and other child processes. With a thread a core each, they would take twice as long.
@@ -27,6 +35,8 @@ if HAS_TRITON and not HAS_GPU:
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU")
+    config.addinivalue_line("markers", "needs_fp8: multiplies in FP8, which a GPU does from sm89 on")
+    config.addinivalue_line("markers", "backward: runs its back end's backward, which `cuda` has only on sm90")
     config.addinivalue_line("markers", "precisions(*names): what the `precision` fixture takes, if not sage's three")
     config.addinivalue_line("markers", "thinned: Triton's interpreter runs each case at one precision, in rotation")
     config.addinivalue_line("markers", "uninterpreted: too slow for Triton's interpreter, so on Triton it needs a GPU")
@@ -63,6 +73,30 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")
+    # Before any fixture is set up, because some fail a test that made no call.
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    skip_without_fp8("fp8" if item.get_closest_marker("needs_fp8") else str(params.get("precision")))
+    if item.get_closest_marker("backward") and params.get("backend") == "cuda" and not HAS_HOPPER:
+        pytest.skip("the cuda back end has a backward only on sm90")
+
+
+def is_offered(name):
+    """Whether the device has what this precision, or the op of this name, multiplies with."""
+    return HAS_FP8 or "fp8" not in name
+
+
+def with_fp8(*values, id=None):
+    return pytest.param(*values, marks=pytest.mark.needs_fp8, id=id)
+
+
+def offered(names):
+    """The names of precisions or ops as parameters, with those in FP8 marked."""
+    return [with_fp8(name) if "fp8" in name else name for name in names]
+
+
+def skip_without_fp8(name):
+    if not is_offered(name):
+        pytest.skip("needs FP8 tensor cores")
 
 
 @pytest.fixture
@@ -112,8 +146,6 @@ def backend(request, backends_run):
 
 @pytest.fixture
 def precision(request):
-    if request.param.endswith("fp8") and HAS_GPU and torch.cuda.get_device_capability() < (8, 9):
-        pytest.skip("needs FP8 tensor cores")
     return request.param
 
 
@@ -134,3 +166,10 @@ def unchecked(monkeypatch, device):
     monkeypatch.delenv("TORCH_ATTN_OPS_CHECK", raising=False)
     if device.type == "cpu":
         monkeypatch.setattr("torch_attn_ops.meta.lengths._may_read", lambda device: False)
+
+
+@pytest.fixture
+def one_backend(monkeypatch):
+    """For a test that compares the bits of calls with and without gradients, which off Hopper have two back ends."""
+    if HAS_CUDA and not HAS_HOPPER:
+        monkeypatch.setenv("TORCH_ATTN_OPS_BACKEND", TRAINING_BACKEND)

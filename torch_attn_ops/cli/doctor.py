@@ -1,28 +1,28 @@
 """`doctor`: what works on this machine, and why the rest does not."""
 
 import importlib
-import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Annotated, Literal
 
 import torch
 import typer
 
 from .. import explain, probe, sage
-from ..integrations._measuring import op_for
 from ..jit import cache, nvrtc
-from ..meta.call import BACKENDS, PRECISIONS
-from . import environment, reference
+from ..meta.call import BACKENDS
+from . import environment, trials
 from .console import percent, reason, stdout
-from .shapes import Shape
 
-SHAPE = Shape(1, 4, 2, 200, 200, 64, is_causal=True)  # grouped heads, a whole tile of keys and a part of one
-# About twice a right kernel's error on SHAPE in fp16.
-ERROR_LIMITS = {"exact": 0.001, "int8": 0.02, "int8_fp8": 0.06, "fp8": 0.09}
+_REFUSED, _BROKEN = "refused", "not working"
 
 
-def doctor() -> None:
+def doctor(
+    backend: Annotated[
+        Literal["all", "cuda", "triton", "torch"], typer.Option(help="The back end whose kernels are checked.")
+    ] = "all",
+) -> None:
     """Say what works on this machine, and why the rest does not. Exits with 1 if a call fails or is wrong."""
     stdout.print("Versions", style="bold")
     for name, version in environment.versions().items():
@@ -36,7 +36,7 @@ def doctor() -> None:
         if name.startswith("TORCH_ATTN_OPS_") or name in ("TRITON_INTERPRET", "CUDA_VISIBLE_DEVICES"):
             _say(name, repr(value))
     devices = [*(torch.device("cuda", index) for index in range(torch.cuda.device_count())), torch.device("cpu")]
-    verdicts = [_examine(device) for device in devices]
+    verdicts = [_examine(device, BACKENDS if backend == "all" else [backend]) for device in devices]
     if not all(verdicts):
         raise typer.Exit(1)
 
@@ -45,13 +45,13 @@ def _say(subject: str, finding: str, style: str | None = None) -> None:
     stdout.print(f"  {subject}: {finding}", style=style, soft_wrap=True)
 
 
-def _report(subject: str, check: Callable[[], str]) -> bool:
+def _report(subject: str, check: Callable[[], str]) -> str:
     try:
-        _say(subject, check())
+        finding, style = check(), None
     except Exception as error:
-        _say(subject, f"not working: {reason(error)}", "red")
-        return False
-    return True
+        finding, style = f"{_BROKEN}: {reason(error)}", "red"
+    _say(subject, finding, style)
+    return finding
 
 
 def _gpus() -> str:
@@ -72,33 +72,39 @@ def _kernel_cache() -> str:
     return f"{cache.folder()}, {'writable' if fault is None else f'not writable, so each process compiles: {fault}'}"
 
 
-def _examine(device: torch.device) -> bool:
-    """Print the probe's findings, and run every back end at every precision. False if one fails or is wrong."""
+def _examine(device: torch.device, backends: Sequence[str]) -> bool:
+    """Print the probe's findings, and run each back end's trials. False if one fails or is wrong."""
     try:
         heading, _, details = str(probe(device)).partition("\n")
-        tensors = [tensor.transpose(1, 2) for tensor in SHAPE.inputs(torch.float16, device)]
-        expected = reference.attention(*tensors, is_causal=SHAPE.is_causal)
+        tensors = [tensor.transpose(1, 2) for tensor in trials.SHAPE.inputs(torch.float16, device)]
     except Exception as error:
         stdout.print(f"\n{device}: not working: {reason(error)}", style="red", soft_wrap=True)
         return False
     stdout.print(f"\n{heading}", style="bold")
     if details:
         stdout.print(details, soft_wrap=True)
+    findings = [_report("default back end", lambda: explain(sage, *tensors).backend)]
+    for backend in backends:
+        forwards = _try_each(trials.FORWARDS, device, backend)
+        findings += forwards
+        if backend != "torch" and not all(finding.startswith(_REFUSED) for finding in forwards):
+            findings += _try_each(trials.OTHERS, device, backend)
+    return not any(finding.startswith(_BROKEN) for finding in findings)
 
-    def run(backend: str, precision: str) -> str:
-        op, options = op_for(precision)
-        options |= {"is_causal": SHAPE.is_causal, "backend": backend}
-        try:
-            explain(op, *tensors, **options)
-        except ValueError as refusal:
-            reasons = str(refusal).split(f"\n  {backend} refused: ")
-            return f"refused: {'; '.join(reasons[1:] or reasons)}"
-        error, limit = reference.relative_l1(op(*tensors, **options), expected), ERROR_LIMITS[precision]
-        if not error <= limit:
-            raise ValueError(f"its result is wrong by {percent(error)}, and the limit is {percent(limit)}")
-        return f"works, error {percent(error)}"
 
-    verdicts = [_report("default back end", lambda: explain(sage, *tensors).backend)]
-    for backend, precision in itertools.product(BACKENDS, PRECISIONS):
-        verdicts.append(_report(f"{backend} back end, {precision}", partial(run, backend, precision)))
-    return all(verdicts)
+def _try_each(named: Mapping[str, trials.Trial], device: torch.device, backend: str) -> list[str]:
+    return [
+        _report(f"{backend} back end, {name}", partial(_try, each, device, backend)) for name, each in named.items()
+    ]
+
+
+def _try(trial: trials.Trial, device: torch.device, backend: str) -> str:
+    try:
+        errors = trials.errors(trial, device, backend)
+    except ValueError as error:
+        if reasons := str(error).split(f"\n  {backend} refused: ")[1:]:
+            return f"{_REFUSED}: {'; '.join(reasons)}"
+        raise
+    if wrong := [f"its {name} is wrong by {percent(x)}" for name, x in errors.items() if not x <= trial.limit]:
+        raise ValueError(f"{', '.join(wrong)}, and the limit is {percent(trial.limit)}")
+    return f"works, error {percent(max(errors.values()))}"
