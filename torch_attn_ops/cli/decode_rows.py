@@ -44,6 +44,7 @@ _LATENT = replace(_LARGE, heads=16, kv_heads=1, head_dim=64, value_dim=512, qv=T
 _CHUNK = replace(_flat(1, 32), queries=2048)
 
 ROWS = {f"{batch}x{thousands}k": Row(_flat(batch, thousands), "sdpa_cudnn", 1.0) for batch, thousands in _SHAPES} | {
+    "bandwidth": Row(_LARGE, "copy"),
     "pages_16": Row(replace(_LARGE, page_size=16), "kvcache", 0.97, _LARGE),
     "pages_1": Row(replace(_LARGE, page_size=1), "kvcache", 0.9, _LARGE),
     "fp8_cache": Row(replace(_LARGE, fp8=True), "kvcache", 1.7, _LARGE),
