@@ -47,6 +47,7 @@ class Recorder(AttentionMode):
             self._report.rows.append(self._op_row(name, args, kwargs))  # first, since the call may write over q
         return func(*args, **kwargs)
 
+    @torch.no_grad()
     def _sdpa_row(self, args: Any, kwargs: dict[str, Any]) -> Row:
         try:
             inputs, options, _ = translate(*args, **kwargs)
@@ -69,6 +70,7 @@ class Recorder(AttentionMode):
         seconds = _time({ran: partial(function, **options)}, choice.call.device)
         return Row(self._running.names[-1], _shape(choice), ran, None, {ran: choice.backend}, seconds)
 
+    @torch.no_grad()  # so that `explain` names the back ends that are timed
     def _compare(self, ran: str, inputs: Iterable[Tensor], options: dict[str, Any], others: Calls) -> Row:
         auto = ops.explain(ops.sage, *inputs, **options)
         calls: Calls = {}
