@@ -269,3 +269,9 @@ class NoGradient(Joint):
 
 INFERENCE = {"attention": Attention, "staged": Staged, "probabilities": Probabilities, "cache": Cache, "pool": Pool}
 PROGRAMS = INFERENCE | {"dropout": Dropout, "training": Training, "no_gradient": NoGradient}
+
+
+def runnable(names):
+    """As parameters, with those that multiply in FP8 marked."""
+    marks = dict.fromkeys(("attention", "staged", "dropout"), pytest.mark.needs_fp8)
+    return [pytest.param(name, marks=marks.get(name, ())) for name in names]

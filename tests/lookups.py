@@ -1,8 +1,8 @@
 """Makes real calls of the kinds that a `build` selects, and tells which cache entries they look up.
 
-`python -m tests.lookups gpu|mock SELECTION...` prints a JSON list of them for each selection. It takes a process of its
-own, because a process looks each kernel up only once. `mock` runs on CPU tensors, with a driver that does nothing;
-`gpu` fails if a call compiles.
+`python -m tests.lookups gpu|ARCH SELECTION...` prints a JSON list of them for each selection. It takes a process of its
+own, because a process looks each kernel up only once. An ARCH, such as 89, runs as that card on CPU tensors, with a
+driver that does nothing; `gpu` fails if a call compiles.
 """
 
 import ctypes
@@ -18,7 +18,7 @@ import torch
 import torch_attn_ops as attn
 from torch_attn_ops.backends.cuda import arguments, experiments, variants
 from torch_attn_ops.jit import cache, driver, nvrtc
-from torch_attn_ops.meta.device import Capabilities
+from torch_attn_ops.meta.device import SHARED_MEMORY, Capabilities
 
 E4M3 = torch.float8_e4m3fn
 CACHE_ONLY = {"fp8_cache", "qv"}
@@ -42,13 +42,14 @@ class IdleDriver:
         return (lambda *_: (0, self)) if is_function else getattr(self.bindings, name)
 
 
-def pretend_to_be_an_h100():
-    card = Capabilities(torch.device("cpu"), "H100", 90, 132, 227 * 1024, 50 << 20, None, None)
+def pretend_to_be(arch):
+    card = Capabilities(torch.device("cpu"), "a card", arch, 132, SHARED_MEMORY[arch], 50 << 20, None, None)
     importlib.import_module("torch_attn_ops.dispatch.choice").probe = lambda device: card
     driver.binding = lambda name: IdleDriver()
     arguments.current_stream = lambda device: 0
     with mock.patch("torch.cuda.Stream"), mock.patch("torch.cuda.stream"):
         experiments.run(card)
+    return card
 
 
 def zeros(*shape, dtype):
@@ -86,6 +87,9 @@ def attend(name, precision, q, k, v, given):
         op(q, k, v, **given)
     if name == "backward" and q.dtype != E4M3:
         op(q.detach().requires_grad_(), k, v, **given).sum().backward()
+    if name == "saving" and q.dtype != E4M3:  # the half of training that is left where Triton has the backward
+        seed = {"seed": torch.zeros(1, dtype=torch.int64)} if "dropout_p" in given else {}
+        torch.ops.attn._forward_with_remainder(q, k, v, precision, **given, **seed)
     if name == "staged" and q.dtype != E4M3 and precision.startswith("int8") and q.ndim == 4:
         mask = given.get("attn_mask")
         hiding = {"attn_mask": mask} if mask is not None and mask.shape[2] == 1 else {}
@@ -118,7 +122,9 @@ def decode(dtype, dims, options):
         attn.kvcache(q, *caches, indices(9), k=k, v=v, **turning, **given)
 
 
-def make_calls(dtypes, head_sizes, precisions, passes, options):
+def make_calls(card, dtypes, head_sizes, precisions, passes, options):
+    precisions = [name for name in precisions if card.fp8 or "fp8" not in name]
+    passes = ["saving" if name == "backward" and card.arch != 90 else name for name in passes]
     for dtype, size, word, name in itertools.product(dtypes, head_sizes, options, passes):
         dtype, dims, used = getattr(torch, dtype), [int(dim) for dim in (size.split("/") * 2)[:2]], {*word.split("+")}
         if name == "decode" and not any(option.endswith(("mask", "bias", "dropout")) for option in used):
@@ -135,10 +141,9 @@ def main(mode, *selections):
     for selection in selections:
         names.clear()
         variants._cubin.cache_clear()
-        if mode == "mock":
-            pretend_to_be_an_h100()
+        card = attn.probe() if mode == "gpu" else pretend_to_be(int(mode))
         with torch.device("cuda" if mode == "gpu" else "cpu"):
-            make_calls(**json.loads(selection))
+            make_calls(card, **json.loads(selection))
         print(json.dumps(sorted(names)))
 
 

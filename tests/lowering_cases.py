@@ -143,6 +143,7 @@ CASES = {
     "written": (written, written_inputs),
     "paged": (paged, paged_inputs),
 }
+IN_FP8 = ("masked", "packed", "staged")  # the cases that multiply in it
 
 
 class Program(torch.nn.Module):

@@ -16,17 +16,16 @@ from torch_attn_ops.dispatch.choice import backend_named
 from torch_attn_ops.meta.backward import BackwardCall, backward_of
 from torch_attn_ops.meta.cache import CacheCall
 from torch_attn_ops.meta.call import BACKENDS, Call
-from torch_attn_ops.meta.device import Capabilities
+from torch_attn_ops.meta.device import SHARED_MEMORY, Capabilities
 from torch_attn_ops.meta.rotary import Rotary
 from torch_attn_ops.meta.staging import Staging
 from torch_attn_ops.ops.public import PUBLIC
 
 PAGE = Path(__file__).parents[1] / "docs" / "support.md"
 
-SHARED_KB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 CARDS = {"CPU": Capabilities(torch.device("cpu"), "CPU")} | {
-    f"sm{arch}": Capabilities(torch.device("cuda", 0), "", arch, 100, kb << 10, nvrtc_fault=None, capture_fault=None)
-    for arch, kb in SHARED_KB.items()
+    f"sm{arch}": Capabilities(torch.device("cuda", 0), "", arch, 100, size, nvrtc_fault=None, capture_fault=None)
+    for arch, size in ({75: 64 << 10} | SHARED_MEMORY).items()
 }
 REFUSALS = {
     Call: "refusals",
@@ -49,8 +48,8 @@ Triton to be working. Each row is a bf16 call at head size 128, but for what it 
 BACKWARD_HEADING = """\
 ## Backward
 
-The [backward](training.md) chooses its back end by itself, so it may not be the forward's. e4m3 inputs, `sage_out`, the
-staged ops and `kvcache` have none.
+The [backward](training.md) chooses its back end by itself, and an exact or `fp8` forward that needs gradients
+[follows it](training.md#back-ends). e4m3 inputs, `sage_out`, the staged ops and `kvcache` have none.
 """
 CACHE_HEADING = """\
 ## KV cache

@@ -8,7 +8,7 @@ import torch
 from .cases import every_option, uniform
 from .gradient_cases import assert_same_gradients, both_backwards, check_each, dense, pose, solve
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.backward]
 HEADS, KV_HEADS = 12, 2
 
 

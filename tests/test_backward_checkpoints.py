@@ -8,6 +8,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 from torch_attn_ops import CHECKPOINT_OPS, dispatch, flash, fp8, sage
 
+from .conftest import skip_without_fp8, with_fp8
 from .ops_helpers import bounds, qkv, randn, relative_error
 
 FAMILIES = {"flash": flash, "sage": functools.partial(sage, precision="int8"), "fp8": fp8}
@@ -56,6 +57,7 @@ def step(function, inputs):
 
 
 @pytest.mark.parametrize("kind", CHECKPOINTS)
+@pytest.mark.usefixtures("one_backend")
 def test_a_checkpoint_changes_no_bit(device, forwards, kind):
     how, runs = CHECKPOINTS[kind]
     inputs = qkv(device)
@@ -96,7 +98,7 @@ def test_a_compiled_checkpoint_keeps_its_dropout(device, forwards, kind):
     torch.testing.assert_close(v.grad, out.mT)
 
 
-@pytest.mark.parametrize(("family", "dynamic"), [("flash", False), ("sage", True), ("fp8", True)])
+@pytest.mark.parametrize(("family", "dynamic"), [("flash", False), ("sage", True), with_fp8("fp8", True)])
 def test_compiled_training_under_autocast_has_eagers_gradients(device, family, dynamic):
     def layer(x, weight):
         with torch.autocast(device.type, torch.bfloat16):
@@ -126,9 +128,9 @@ def captured(function):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("family", "packed"), [("flash", True), ("sage", False), ("fp8", False)])
+@pytest.mark.backward
 def test_a_captured_step_follows_new_inputs_and_lengths(device, backend, family, packed):
-    if family == "fp8" and torch.cuda.get_device_capability() < (8, 9):
-        pytest.skip("needs FP8 tensor cores")
+    skip_without_fp8(family)
     names = ("cu_seqlens_q", "cu_seqlens_k") if packed else ("seqused_q", "seqused_k")
     shapes = [(600, heads, 64) if packed else (2, heads, 300, 64) for heads in (4, 2, 2, 4)]
 
@@ -154,6 +156,7 @@ def test_a_captured_step_follows_new_inputs_and_lengths(device, backend, family,
 
 
 @pytest.mark.gpu
+@pytest.mark.backward
 def test_each_replay_of_a_step_has_its_own_dropout_in_both_passes(device, backend):
     q, eye = torch.zeros(2, 1, 2, 64, 64, dtype=torch.bfloat16, device=device)
     eye = eye + torch.eye(64).to(eye)

@@ -93,6 +93,7 @@ def ring_gradients(backward, weights, q, k, v):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.backward
 def test_the_backward_pass_takes_out_and_lse_over_more_keys(monkeypatch, device, backend, compiled):
     monkeypatch.setenv(BACKEND_VARIABLE, backend)
     inputs, backward = [x[:1] for x in dense(device, k_len=50)], _passes._wrapped_flash_attn_backward
@@ -108,6 +109,7 @@ def test_the_backward_pass_takes_out_and_lse_over_more_keys(monkeypatch, device,
         assert relative_l1(ours, theirs) < 0.01
 
 
+@pytest.mark.backward
 def test_on_a_kernel_the_backward_pass_runs_no_forward(monkeypatch, device, backend):
     monkeypatch.setenv(BACKEND_VARIABLE, backend)
     inputs = [x[:1] for x in dense(device)]

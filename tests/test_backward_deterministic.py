@@ -15,6 +15,8 @@ from .gradient_cases import (
 )
 from .layouts import MANY
 
+pytestmark = pytest.mark.backward
+
 RUNS = 12
 
 

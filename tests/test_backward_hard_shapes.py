@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from .cases import DIM, assert_same_bits, on_gpu, random_packed, surrounded, uninterpreted
+from .conftest import is_offered
 from .gradient_cases import (
     assert_right_gradients,
     assert_same_gradients,
@@ -20,7 +21,7 @@ from .gradient_cases import (
 )
 from .layouts import MANY, VIEWS, fused, misaligned, ragged, replaced
 
-pytestmark = [both_backwards, pytest.mark.thinned]
+pytestmark = [both_backwards, pytest.mark.backward, pytest.mark.thinned]
 
 
 def viewed(problem, view):
@@ -79,7 +80,7 @@ def test_offsets_past_31_bits(backend, device):
         problem = dense(device, shape[2], shape[2], sizes=(*shape[:2], shape[1]), deterministic=True)
         given = *problem.inputs, problem.grad_out
         *inputs, grad_out = (buffer.as_strided(shape, strides, 1024 * slot).copy_(x) for slot, x in enumerate(given))
-        for precision in ("exact", "fp8")[: 1 + (torch.cuda.get_device_capability() >= (8, 9))]:
+        for precision in filter(is_offered, ("exact", "fp8")):
             got = solve(problem._replace(inputs=inputs, grad_out=grad_out), backend, precision)
             assert_same_gradients(got, solve(problem, backend, precision), problem, f"{precision}, {axis=}:")
 

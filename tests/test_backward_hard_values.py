@@ -17,7 +17,7 @@ from .gradient_cases import (
     truth,
 )
 
-pytestmark = [both_backwards, pytest.mark.thinned]
+pytestmark = [both_backwards, pytest.mark.backward, pytest.mark.thinned]
 
 
 def test_equal_keys_and_equal_values(backend, precision, device):

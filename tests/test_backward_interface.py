@@ -1,13 +1,19 @@
 """What dispatch hands to a kernel's backward, and what it makes of the answer. CPU stand-ins play the kernels."""
 
 import dataclasses
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from torch_attn_ops import flash, flash_with_lse, fp8, sage
+from torch_attn_ops import explain, flash, flash_with_lse, fp8, sage
 from torch_attn_ops.backends import torch as plain
+from torch_attn_ops.cli import accuracy
+from torch_attn_ops.cli import backward as timed
+from torch_attn_ops.cli.backward_rows import Variant
+from torch_attn_ops.cli.shapes import Shape
+from torch_attn_ops.compat import _passes
 from torch_attn_ops.dispatch import choice, gradients, run
 from torch_attn_ops.dispatch.operands import has_aligned_rows
 from torch_attn_ops.dispatch.precision import fastest_precision, is_surely_exact
@@ -28,6 +34,8 @@ class Kernels:
         return []
 
     def backward_refusals(self, call, device):
+        if self.name == "cuda" and device.arch != 90:
+            return ["it has no backward"]
         return ["it has no gradient for the mask"] if self.name == "cuda" and call.mask_gradient else []
 
     def forward(self, call, device, tensors, out, lse, remainder=None):
@@ -82,6 +90,65 @@ def log(monkeypatch):
 def test_the_forward_runs_again_only_after_a_quantized_sage(log, family, options, forwards):
     family(*qkv("cpu", grad=True), **options).sum().backward()
     assert log == [*[("cuda", "forward", precision) for precision in forwards], ("cuda", "backward", forwards[-1])]
+
+
+@pytest.fixture
+def ada_log(log, monkeypatch):
+    """On a card where only Triton has a backward."""
+    card = dataclasses.replace(choice.probe("cpu"), arch=89)
+    monkeypatch.setattr(choice, "probe", lambda device: card)
+    return log
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "forwards"),
+    [
+        (flash, {}, [("triton", "exact")]),
+        (fp8, {}, [("triton", "fp8")]),
+        (sage, {}, [("triton", "exact")]),
+        (sage, {"precision": "int8"}, [("cuda", "int8"), ("triton", "exact")]),
+    ],
+)
+def test_a_forward_goes_where_its_backward_can_use_it_and_explain_knows(ada_log, family, options, forwards):
+    inputs = qkv("cpu", grad=True)
+    family(*inputs, **options).sum().backward()
+    backward = "triton", "backward", forwards[-1][1]
+    assert ada_log == [*[(name, "forward", precision) for name, precision in forwards], backward]
+    assert explain(family, *inputs, **options).backend == forwards[0][0]
+    with torch.no_grad():
+        family(*inputs, **options)
+        assert explain(family, *inputs, **options).backend == ada_log[-1][0] == "cuda"
+
+
+def test_so_does_that_of_a_compiled_step_and_of_a_masks_gradient(ada_log):
+    torch.compile(flash, backend="aot_eager", fullgraph=True)(*qkv("cpu", grad=True)).sum().backward()
+    flash(*qkv("cpu"), attn_mask=torch.zeros(9, 13, requires_grad=True)).sum().backward()
+    assert [step[:2] for step in ada_log] == [("triton", "forward"), ("triton", "backward")] * 2
+
+
+def test_passes_that_others_drive_share_one_back_end_and_its_lse(ada_log, monkeypatch):
+    inputs, options = [x.transpose(1, 2) for x in qkv("cpu")], (0.0, 0.125, False, -1, -1, 0.0, None, False)
+    monkeypatch.setattr(Kernels, "backward", lambda self, *_: self.log.append((self.name, "backward")))
+    out, lse, *_ = _passes._wrapped_flash_attn_forward(*inputs, *options)
+    _passes._wrapped_flash_attn_backward(out, *inputs, out, lse, *map(torch.empty_like, inputs), *options)
+    assert [step[:2] for step in ada_log] == [("triton", "forward"), ("triton", "backward")]
+
+
+def test_naming_a_back_end_with_no_backward_serves_only_inference(ada_log):
+    inputs = qkv("cpu", grad=True)
+    for ask in flash, partial(explain, flash):
+        with pytest.raises(ValueError, match=r"backend='cuda' cannot serve this call's backward\n.*no backward"):
+            ask(*inputs, backend="cuda")
+    with torch.no_grad():
+        flash(*inputs, backend="cuda")
+    assert ada_log == [("cuda", "forward", "exact")]
+
+
+def test_the_commands_measure_gradients_on_the_back_end_that_has_them(ada_log):
+    found = accuracy._measure("", accuracy.Saved(qkv("cpu"), {}, None), "auto", with_gradients=True)
+    assert [score.backend for score in found.results.values()] == ["triton"] * 4
+    inputs = timed._Inputs(Shape(1, 1, 1, 9, 9, 64), torch.bfloat16, torch.device("cpu"))
+    assert inputs.entry(Variant("sage_int8"), "auto", with_forward=False).backend == "triton"
 
 
 def test_auto_is_not_trusted_where_any_back_end_would_quantize(log, monkeypatch):

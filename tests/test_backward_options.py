@@ -7,9 +7,12 @@ import pytest
 import torch
 
 from .cases import every_option, on_gpu, uniform, uninterpreted
+from .conftest import HAS_FP8
 from .gradient_cases import both_backwards, check_each, check_gradients, dense, lengths_for, packed, pose
 from .layouts import MANY
 from .random_cases import DTYPES, draw_call, draw_features
+
+pytestmark = pytest.mark.backward
 
 
 def sizes_for(device):
@@ -59,6 +62,7 @@ def test_one_option(backend, device, name):
 
 
 @pytest.mark.parametrize("name", ALONE)
+@pytest.mark.needs_fp8
 def test_one_option_in_fp8_on_the_torch_back_end(device, name):
     """Each would be compiled anew for the kernels, which get them a few at a time below."""
     check_each(problems_with(name, device), "torch", "fp8")
@@ -192,9 +196,10 @@ def test_random_combinations(backend, device, seed):
     lengths = [0, 1, 7, 64, 129, 192, 333, 641] if device.type == "cuda" else [1, 7, 40]
     draws = range(1 if device.type == "cpu" or backend == "triton" else 6)  # Triton compiles for strides too
     problems = ((draw, random_problem(seed, draw, device, lengths, backend != "cuda")) for draw in draws)
-    check_each(problems, backend, "fp8" if seed % 3 == 1 else "exact")
+    check_each(problems, backend, "fp8" if seed % 3 == 1 and HAS_FP8 else "exact")
 
 
+@pytest.mark.needs_fp8
 def test_random_combinations_in_fp8_on_the_torch_back_end(device):
     problems = ((seed, random_problem(seed, 0, device, [0, 1, 7, 40, 131], True)) for seed in range(5, 25))
     check_each(problems, "torch", "fp8")

@@ -4,7 +4,10 @@ import pytest
 import torch
 
 from .cases import DIM, ROUNDING, attend, on_gpu, reference, relative_l1, uninterpreted
+from .conftest import BACKENDS, TRAINING_BACKEND
 from .gradient_cases import FP8_L1, assert_right_gradients, dense, errors, lengths_for, solve, truth
+
+pytestmark = pytest.mark.backward
 
 each_size = pytest.mark.parametrize(
     ("q_len", "k_len", "is_causal"), [(64, 130, False), on_gpu(2048, 2048, False), on_gpu(2048, 2048, True)]
@@ -94,3 +97,12 @@ def test_fp8_keeps_small_rows_of_the_incoming_gradient_beside_large_ones(backend
         x[:, :, ::2] *= 1e-8
     got, want = (x["q"][:, :, ::2] for x in (solve(problem, backend, precision), truth(problem)))
     assert relative_l1(got, want) < FP8_L1
+
+
+@pytest.mark.gpu
+@pytest.mark.precisions("exact", "int8", "fp8")
+def test_left_to_choose_a_step_repeats_only_a_quantized_forward(backends_run, precision, device):
+    problem = dense(device, *lengths_for(device))
+    got = solve(problem, "auto", precision)
+    assert backends_run == [BACKENDS[-1]] * (precision == "int8") + [TRAINING_BACKEND] * 2
+    assert_right_gradients(got, problem, "fp8" if precision == "fp8" else "exact")

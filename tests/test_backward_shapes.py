@@ -8,6 +8,8 @@ import torch
 from .cases import each_align, on_gpu, skip_unless_served, uninterpreted
 from .gradient_cases import both_backwards, check_each, check_gradients, dense
 
+pytestmark = pytest.mark.backward
+
 FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
 EDGES = [1, 2, 31, 32, 33, 63, 64, 65, 127, 128, 129, 191, 192, 193, 255, 256, 257, 383, 385, 513]
 

@@ -7,6 +7,7 @@ from torch import func
 from torch_attn_ops import dispatch, flash, flash_with_lse, fp8, merge, rotary, sage
 
 from . import oracle
+from .conftest import with_fp8
 from .ops_helpers import bounds, qkv, randn, relative_error
 
 pytestmark = pytest.mark.filterwarnings("error:.*performance drop", "ignore:.*slow, plain PyTorch")
@@ -87,7 +88,7 @@ def test_vmap_and_per_sample_gradients(device, passes, case):
     assert passes == ["forward"] * calls + ["backward"] * calls
 
 
-@pytest.mark.parametrize("family", [flash, sage, fp8])
+@pytest.mark.parametrize("family", [flash, sage, with_fp8(fp8)])
 def test_per_sample_gradients_on_the_kernels(device, family):
     options = {"is_causal": True, "deterministic": True} | ({"precision": "int8"} if family is sage else {})
     samples = [qkv(device, 70, 150, grad=True, seed=seed) for seed in range(SAMPLES)]
@@ -172,6 +173,7 @@ def test_dropout_follows_vmaps_randomness(device, randomness, maps_v):
         torch.vmap(weights)(values)
 
 
+@pytest.mark.usefixtures("one_backend")
 def test_autocast_reaches_a_call_under_a_transform(device):
     q, k, v = qkv(device, dtype=torch.float32)
     with torch.autocast(device.type, torch.bfloat16):

@@ -22,11 +22,11 @@ from .cases import (
     random_qkv,
     uniform,
 )
-from .conftest import HAS_HOPPER
+from .conftest import HAS_CUDA, HAS_FP8
 from .ops_helpers import bounds
 
 pytestmark = [pytest.mark.gpu, every_precision]
-on_hopper = pytest.mark.skipif(not HAS_HOPPER, reason="needs the cuda back end")
+needs_cuda = pytest.mark.skipif(not HAS_CUDA, reason="needs the cuda back end")
 
 
 def captured(inputs, **options):
@@ -126,13 +126,14 @@ import torch, torch_attn_ops
 from tests.cases import assert_right, random_qkv
 from torch_attn_ops import explain, sage
 
+QUANTIZED = {quantized!r}
 q, k, v = random_qkv("cuda", 300, 500, 128, heads=2)
 
 def capture():
     graph = torch.cuda.CUDAGraph()
     with warnings.catch_warnings(record=True) as caught, torch.cuda.graph(graph):
         warnings.simplefilter("always")
-        outs = dict((p, sage(q, k, v, precision=p)) for p in ("exact", "int8_fp8"))
+        outs = dict((p, sage(q, k, v, precision=p)) for p in ("exact", QUANTIZED))
         print(explain(sage, q, k, v).backend)
     for old, new in zip((q, k, v), random_qkv("cuda", 300, 500, 128, heads=2, seed=1)):
         old.copy_(new)
@@ -151,18 +152,19 @@ def in_new_process(program, folder, sabotage=""):
         "TORCH_ATTN_OPS_CACHE": str(folder / "ours"),
         "TRITON_CACHE_DIR": str(folder / "triton"),
     }
-    command = [sys.executable, "-c", PRELUDE.format(sabotage=sabotage) + program]
+    prelude = PRELUDE.format(sabotage=sabotage, quantized="int8_fp8" if HAS_FP8 else "int8")
+    command = [sys.executable, "-c", prelude + program]
     return subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[1], text=True).splitlines()
 
 
-@on_hopper
+@needs_cuda
 def test_a_capture_as_the_first_call_runs_triton_and_warns_once(tmp_path):
     first, warning, after_probe = in_new_process("capture(); torch_attn_ops.probe(); capture()", tmp_path)
     assert (first, after_probe) == ("triton", "cuda")  # the CUDA kernels were compiled inside the second capture
     assert "Call torch_attn_ops.probe(device)" in warning
 
 
-@on_hopper
+@needs_cuda
 def test_reduce_overhead_as_the_first_call(tmp_path):
     program = """
 compiled = torch.compile(lambda *x: sage(*x, precision="int8", backend="cuda"), mode="reduce-overhead", fullgraph=True)
@@ -174,7 +176,7 @@ print(torch._dynamo.utils.counters["inductor"]["cudagraph_skips"])
     assert in_new_process(program, tmp_path) == ["0"]
 
 
-@on_hopper
+@needs_cuda
 @pytest.mark.parametrize(
     ("missing", "wanted"),
     [("cuda.bindings.nvrtc", "triton back end"), ("triton", "cuda back end")],

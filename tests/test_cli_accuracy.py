@@ -8,6 +8,9 @@ from torch_attn_ops.cli import reference, shapes
 from . import oracle
 from .cases import attend
 from .cli import report, run
+from .conftest import is_offered
+
+OFFERED = list(filter(is_offered, ["exact", "int8", "int8_fp8", "fp8"]))
 
 
 def tensors(q_len=70, k_len=90):
@@ -86,7 +89,7 @@ def test_errors_are_those_of_the_ops_against_the_oracle(tmp_path, device, layout
     (file,) = report("accuracy", path, "--layout", layout, "--backend", "torch")["files"]
     q, k, v = (x.to(device) for x in tensors().values())
     expected, _ = oracle.attention(q, k, v, is_causal=True, scale=0.2)
-    assert list(file["results"]) == ["exact", "int8", "int8_fp8", "fp8"]
+    assert list(file["results"]) == OFFERED
     for precision, score in file["results"].items():
         out = attend(q, k, v, is_causal=True, scale=0.2, precision=precision, backend="torch")
         error = float((out - expected).abs().sum() / expected.abs().sum())
@@ -108,6 +111,7 @@ def test_the_mean_ratio_covers_the_files_that_have_sage2_error(tmp_path):
     assert found["mean"]["int8"]["sage2_ratio"] == pytest.approx(sum(errors[:2]) / 0.05)
 
 
+@pytest.mark.needs_fp8
 def test_an_offset_is_added_to_v_and_sage2_error_no_longer_applies(tmp_path):
     moved = tensors() | {"v": tensors()["v"] + 4}
     found = report("accuracy", saved(tmp_path / "a.pt", tensors() | {"sage2_error": 0.01}), "--v-offset", 4)
@@ -119,7 +123,7 @@ def test_an_offset_is_added_to_v_and_sage2_error_no_longer_applies(tmp_path):
 def test_a_bad_file_does_not_cost_the_others_their_rows(tmp_path):
     result = run("accuracy", tmp_path / "[bold]gone.pt", saved(tmp_path / "[red]a.pt", tensors()), status=1)
     assert "[red]a.pt" in result.stdout
-    assert result.stdout.count("%") == 4
+    assert result.stdout.count("%") == len(OFFERED)
     assert "[bold]gone.pt" in result.stderr
     assert "No such file" in result.stderr
 
@@ -130,7 +134,7 @@ def test_running_out_of_memory_does_not_cost_the_others_their_rows(tmp_path):
         "files"
     ]
     assert "allocate" in first["faults"]["file"]
-    assert list(second["results"]) == ["exact", "int8", "int8_fp8", "fp8"]
+    assert list(second["results"]) == OFFERED
 
 
 def test_a_back_end_that_refuses_gives_its_reason(tmp_path):

@@ -10,6 +10,7 @@ import torch
 from torch_attn_ops.cli import shapes, timing
 
 from .cli import report, run
+from .conftest import ARCH
 
 SMALL = "1,4/2,160,64,causal"
 QUICK = ("--rounds", 2, "--seconds", 0)
@@ -42,6 +43,7 @@ def install(tmp_path, monkeypatch):
 def test_report_is_consistent_and_errors_follow_the_precision(device):
     found = report("bench", SMALL, *QUICK, "-c", "sage_int8,flash,sage_out_int8", "-c", "sdpa_flash")
     assert (found["device"], found["versions"]["torch"]) == (str(device), torch.__version__)
+    assert found["arch"] == (ARCH and f"sm{ARCH}")
     comparison = found["shapes"][SMALL]
     results = comparison["results"]
     assert (comparison["baseline"], comparison["faults"]) == ("sdpa_flash", {})

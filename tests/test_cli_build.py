@@ -10,12 +10,13 @@ from pathlib import Path
 import pytest
 from rich.console import Console
 
+from torch_attn_ops import probe
 from torch_attn_ops.backends.cuda import catalog, variants
 from torch_attn_ops.cli import build, console
 from torch_attn_ops.jit import cache
 
 from .cli import run
-from .conftest import HAS_HOPPER
+from .conftest import ARCH, HAS_CUDA, HAS_FP8
 
 pytest.importorskip("cuda.bindings")
 
@@ -50,6 +51,8 @@ CHANGES = {  # from the default
         "options": ["plain", "qv"],
     },
 }
+# sm89 has every precision of the mma.sync kernels, and sm80 lacks two.
+SELECTIONS = {90: list(CHANGES), 89: ["default", "every option", "other inputs"], 80: ["default"]}
 
 
 def flags(selection):
@@ -68,15 +71,20 @@ def contents(folder):
 
 @pytest.fixture(scope="module")
 def looked_up():
-    return dict(zip(CHANGES, looked_up_by_calls("mock", [DEFAULT | each for each in CHANGES.values()]), strict=True))
+    """By architecture and selection."""
+    found = {}
+    for arch, names in SELECTIONS.items():
+        entries = looked_up_by_calls(str(arch), [DEFAULT | CHANGES[name] for name in names])
+        found |= {(arch, name): each for name, each in zip(names, entries, strict=True)}
+    return found
 
 
-@pytest.mark.parametrize("name", CHANGES)
-def test_a_selection_is_exactly_what_its_calls_look_up(name, looked_up, monkeypatch):
+@pytest.mark.parametrize(("arch", "name"), [(arch, name) for arch, names in SELECTIONS.items() for name in names])
+def test_a_selection_is_exactly_what_its_calls_look_up(arch, name, looked_up, monkeypatch):
     wanted = []
     monkeypatch.setattr(build, "missing", lambda programs, root: wanted.extend(programs) or [])
-    run("build", *flags(CHANGES[name]))
-    assert sorted(map(cache.entry_name, wanted)) == sorted(looked_up[name])
+    run("build", *["--arch", arch] * (arch != 90), *flags(CHANGES[name]))
+    assert sorted(map(cache.entry_name, wanted)) == sorted(looked_up[arch, name])
 
 
 def test_only_what_is_missing_or_damaged_is_built(tmp_path, looked_up, monkeypatch):
@@ -87,28 +95,30 @@ def test_only_what_is_missing_or_damaged_is_built(tmp_path, looked_up, monkeypat
     assert f"2 kernels, 2 to compile, in {console.printable(str(folder))}\n" in first.stdout
     assert re.search(r"Compiling.* 50%.*Compiling.*100%", first.stderr, re.DOTALL)
     built = contents(folder)
-    assert set(built) == looked_up["one call"]
+    assert set(built) == looked_up[90, "one call"]
 
     monkeypatch.setenv(cache.FOLDER_VARIABLE, str(folder))
     assert "2 kernels, 0 to compile" in run("build", "--arch", "9.0,sm_90a", *flags(ONE_CALL)).stdout
     assert contents(folder) == built
 
-    (forward,), (probe,) = folder.glob("forward-*"), folder.glob("probe-*")
+    (forward,), (tiny,) = folder.glob("forward-*"), folder.glob("probe-*")
     monkeypatch.setattr(console, "stderr", build.stderr)
     monkeypatch.setattr(build, "_KERNELS_A_LINE", 1)
-    for harm in probe.unlink, lambda: probe.write_bytes(built[probe.name][0][:-1] + b"?"):
+    for harm in tiny.unlink, lambda: tiny.write_bytes(built[tiny.name][0][:-1] + b"?"):
         harm()
         assert run(*command, "-j", 1).stderr == "1 of 1\n"
-        assert probe.read_bytes() == built[probe.name][0]
+        assert tiny.read_bytes() == built[tiny.name][0]
     assert contents(folder)[forward.name] == built[forward.name]
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not HAS_HOPPER, reason="only Hopper has CUDA kernels")
+@pytest.mark.skipif(not HAS_CUDA, reason="needs the cuda back end")
 def test_calls_after_a_build_compile_nothing(tmp_path, monkeypatch):
-    selection = ONE_CALL | {"precisions": ["int8_fp8"], "passes": DEFAULT["passes"]}
+    if probe().real_arch is not None:
+        pytest.skip("build compiles for the card that it names, and a stand-in's calls for the card that is present")
+    selection = ONE_CALL | {"precisions": ["int8_fp8" if HAS_FP8 else "int8"], "passes": DEFAULT["passes"]}
     monkeypatch.setenv(cache.FOLDER_VARIABLE, str(tmp_path))
-    run("build", *flags(selection))
+    run("build", "--arch", ARCH, *flags(selection))
     assert looked_up_by_calls("gpu", [selection]) == [set(contents(tmp_path))]
 
 
@@ -135,8 +145,8 @@ def test_a_missing_compiler_is_named(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "named"),
     [
-        (["--arch", "sm90,sm80"], "no CUDA kernels for sm80, only for sm90"),
-        (["--arch", "12.0"], "no CUDA kernels for sm120"),
+        (["--arch", "sm90,sm75"], "no CUDA kernels for sm75, only for sm80, sm86, sm87, sm89, sm90, sm100, sm120"),
+        (["--arch", "11.0"], "no CUDA kernels for sm110"),
         (["--arch", "[hopper]"], "'[hopper]'"),
         (["--dtypes", "float32"], "not one of bfloat16"),
         (["--head-sizes", "64,100"], "a head size is 100"),

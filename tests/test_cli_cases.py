@@ -10,6 +10,7 @@ from torch_attn_ops.cli import cases, shapes
 from torch_attn_ops.cli.contenders import Problem
 
 from .cli import report, run
+from .conftest import HAS_FP8
 
 QUICK = ("--rounds", 1, "--seconds", 0, "--backend", "torch")
 LENGTHS = (20, 150, 1, 70)
@@ -30,6 +31,9 @@ def test_every_case_is_right_and_its_speed_follows_from_the_times():
     found = report("bench", "--cases", "all", *QUICK)
     assert (found["shapes"], list(found["cases"])) == ({}, list(cases.CASES))
     for name, outcome in found["cases"].items():
+        if name == "v_offset" and not HAS_FP8:
+            assert "needs sm89" in outcome["faults"]["case"]
+            continue
         assert outcome["faults"] == {}
         case, baseline = outcome["results"].values()
         assert max(case["error"], baseline["error"]) < (0.01 if name == "v_offset" else 0.004), name
@@ -51,6 +55,7 @@ def test_a_back_end_that_ignores_an_option_shows_an_error(monkeypatch):
 
 
 @pytest.mark.usefixtures("small_cases")
+@pytest.mark.needs_fp8
 def test_the_table_fits_80_columns_and_gives_the_targets():
     output = run("bench", "--cases", "targets", *QUICK).stdout
     assert re.findall(r"^(\w+) .*% +[\d.]+x +[\d.]+x *$", output, re.M) == cases.GROUPS["targets"]

@@ -1,9 +1,9 @@
 import re
 
 import pytest
-import torch
 
 from .cli import run, run_process
+from .conftest import HAS_CUDA
 
 ROW = re.compile(r"^(\S.*?) +(cuda|triton|torch|) +(exact|int8|int8_fp8) +([\d.]+)% +([\d.]+)% +([\d.]+) *$", re.M)
 
@@ -28,10 +28,9 @@ def test_demo_runs_the_kernels_in_every_way_on_a_gpu():
     found = rows(run_process("demo"))
     del found["eager, with SDPA"]
     assert list(found) == ["eager", "compiled (inductor)", "exported", "captured"]
-    hopper = torch.cuda.get_device_capability() == (9, 0)
     for backend, precision, attention_error, _, _ in found.values():
-        assert backend == ("cuda" if hopper else "triton")
-        assert precision != "exact" or not hopper
+        assert backend == ("cuda" if HAS_CUDA else "triton")
+        assert precision != "exact" or not HAS_CUDA
         assert attention_error < (5 if precision == "int8_fp8" else 2)
 
 

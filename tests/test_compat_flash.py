@@ -15,9 +15,7 @@ LENGTHS = [21, 0, 40], [30, 5, 17]
 RENAMED = {"softmax_scale": "scale", "causal": "is_causal"}
 SCORES = {"softmax_scale": 0.11, "causal": True, "window_size": (13, -1), "softcap": 5.0}
 
-needs_fp8 = pytest.mark.skipif(
-    torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 9), reason="needs FP8 tensor cores"
-)
+needs_fp8 = pytest.mark.needs_fp8
 
 
 def for_oracle(options):

@@ -169,6 +169,7 @@ def test_the_list_form_lowers_the_peak_memory_of_a_long_call(device):
 
 
 @each_precision
+@pytest.mark.usefixtures("one_backend")
 def test_the_list_form_keeps_gradients_and_autocast(device, name, pinned):
     function, leaves = getattr(sageattention, name), [x.requires_grad_() for x in inputs_for(device)]
     out = function(inputs := list(leaves))

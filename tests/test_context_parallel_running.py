@@ -22,7 +22,7 @@ from torch_attn_ops.meta.arguments import Arguments
 
 from . import oracle
 from .cases import on_gpu, uniform
-from .conftest import BACKENDS, HAS_GPU
+from .conftest import BACKENDS, HAS_GPU, TRAINING_BACKEND, is_offered
 from .gradient_cases import dense, lengths_for, packed
 from .parallel_cases import assert_solved, check, even_runs, lopsided_runs, normal, own_part, small, solve
 from .ranks import Ranks, four, needs_gloo, ranks, two  # noqa: F401
@@ -192,14 +192,20 @@ def _on_a_mask_gradient(device):
         check("ring", dense(device, q_len, k_len, attn_mask=mask, **how))
 
 
+def _on_the_chosen_back_ends(device):
+    """Where `cuda` has no backward, it runs the quantized blocks, and Triton the exact ones and the gradients."""
+    for precision in "exact", "int8":
+        with staged_through_the_cpu():
+            check("ring", next(problems_for(torch.device(device), precision)), precision=precision)
+
+
 @pytest.mark.gpu
 def test_two_processes_on_one_card(two):
-    backend = BACKENDS[-1]
-    has_fp8 = torch.cuda.get_device_capability() >= (8, 9)
-    for precision in ["exact", "int8", "int8_fp8", "fp8"][: 4 if has_fp8 else 2]:
+    for precision in filter(is_offered, ["exact", "int8", "int8_fp8", "fp8"]):
         for method in "ring", "ulysses":
-            two(_on_a_shared_card, method, backend, precision, "cuda")
+            two(_on_a_shared_card, method, TRAINING_BACKEND, precision, "cuda")
     two(_on_a_mask_gradient, "cuda")
+    two(_on_the_chosen_back_ends, "cuda")
 
 
 def _on_one_rank(backend, device):
@@ -221,7 +227,7 @@ def _on_one_rank(backend, device):
 @pytest.mark.parametrize(("group", "device"), [("gloo", "cpu"), pytest.param("nccl", "cuda", marks=pytest.mark.gpu)])
 def test_a_world_of_one(tmp_path_factory, group, device):
     with Ranks(1, tmp_path_factory, group) as one:
-        one(_on_one_rank, BACKENDS[-1] if device == "cuda" else "torch", device)
+        one(_on_one_rank, TRAINING_BACKEND if device == "cuda" else "torch", device)
 
 
 def _on_compiled(method, backend, dynamic):

@@ -18,19 +18,20 @@ from .cases import dense_call, random_qkv
 
 GPU = torch.device("cuda", 0)
 H100 = Capabilities(GPU, "H100", 90, 132, 227 * 1024, 50 << 20, nvrtc_fault=None, capture_fault=None)
+UNLISTED = "not one of sm80, sm86, sm87, sm89, sm90, sm100, sm120"
 
 
 @pytest.fixture
 def choose(monkeypatch):
     """What a call of some shape would get on an H100 that differs in the given ways."""
 
-    def choose(shape="1,2,64,64", capturing=False, card=None, job=None, **changes):
+    def choose(shape="1,2,64,64", capturing=False, card=None, job=None, saves=False, **changes):
         monkeypatch.setattr(choice, "probe", lambda device: dataclasses.replace(H100, **(card or {})))
         monkeypatch.setattr(choice, "is_capturing", lambda device: capturing)
         s = parse(shape)
         q = torch.empty(s.batch, s.heads, s.q_len, s.head_dim, dtype=torch.bfloat16, device="meta")
         call = dense_call(q, q.new_empty(s.batch, s.kv_heads, s.k_len, s.head_dim), "auto")
-        return choice.choose(job or dataclasses.replace(call, device=GPU, is_causal=s.is_causal, **changes))
+        return choice.choose(job or dataclasses.replace(call, device=GPU, is_causal=s.is_causal, **changes), saves)
 
     pytest.importorskip("triton")
     return choose
@@ -42,9 +43,28 @@ def test_hopper_gets_the_cuda_kernels(choose):
     assert choose(capturing=True).backend == "cuda"
 
 
+@pytest.mark.parametrize("arch", [80, 86, 87, 89, 100, 120])
+def test_other_cards_get_them_but_for_gradients(choose, arch):
+    card, why = {"arch": arch}, f"the backward has kernels only for sm90, and the GPU is sm{arch}"
+    assert (choose(card=card).backend, choose(card=card).refusals) == ("cuda", {})
+    training = choose(card=card, saves=True)
+    assert (training.backend, training.precision, training.warning) == ("triton", "exact", None)
+    assert training.refusals == {"cuda": [f"the call needs gradients, so it runs where its backward does, and {why}"]}
+    assert choose("wan480", card=card, saves=True).backend == "cuda"  # quantized, so the backward runs its own
+    assert choose(card=card, saves=True, backend="cuda").backend == "cuda"
+
+
+def test_gradients_move_no_forward_on_hopper_nor_to_the_torch_back_end(choose, monkeypatch):
+    assert choose(saves=True).backend == "cuda"
+    assert choose(card={"arch": 89}, saves=True, precision="fp8").backend == "triton"
+    assert choose(card={"arch": 89}, saves=True, precision="fp8", dtype=torch.float8_e4m3fn).backend == "cuda"
+    monkeypatch.setattr("torch_attn_ops.backends.triton.device_fault", lambda device: "Triton is not installed")
+    assert choose(card={"arch": 89}, saves=True).backend == "cuda"
+
+
 @pytest.mark.parametrize(
     ("card", "reason"),
-    [({"arch": 89}, "the GPU is sm89, not sm90"), ({"nvrtc_fault": "NVRTC is gone"}, "NVRTC is gone")],
+    [({"arch": 110}, f"the GPU is sm110, {UNLISTED}"), ({"nvrtc_fault": "NVRTC is gone"}, "NVRTC is gone")],
 )
 def test_triton_is_next(choose, card, reason):
     chosen = choose(card=card)
@@ -93,7 +113,7 @@ def test_reaching_torch_on_a_gpu_warns_unless_it_was_named(choose):
 @pytest.mark.parametrize(
     ("device", "hip", "cuda", "triton"),
     [
-        (GPU, None, "the GPU is sm75, not sm90", "the GPU is sm75, older than sm80"),
+        (GPU, None, f"the GPU is sm75, {UNLISTED}", "the GPU is sm75, older than sm80"),
         (GPU, "7.0", "the device is not an NVIDIA GPU", "the device, a card, is not an NVIDIA GPU"),
         (torch.device("mps", 0), None, "the device is not an NVIDIA GPU", "the device, mps, is not an NVIDIA GPU"),
     ],
@@ -105,6 +125,7 @@ def test_other_gpus_reach_torch_and_are_told_why(choose, monkeypatch, device, hi
     card = SimpleNamespace(name="a card", major=major, minor=minor, **sizes)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
     monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.delenv("TORCH_ATTN_OPS_ARCH", raising=False)
     chosen = choose("wan480", card=vars(_properties.__wrapped__(device)))
     assert (chosen.backend, chosen.precision) == ("torch", "exact")
     assert chosen.refusals == {"cuda": [cuda], "triton": [triton]}
@@ -122,7 +143,7 @@ def test_a_capture_that_is_not_known_to_be_safe_goes_to_triton(choose, fault):
         choose(card=card, capturing=True, backend="cuda")
 
 
-@pytest.mark.parametrize("name", ["triton", "torch"])
+@pytest.mark.parametrize("name", ["cuda", "triton", "torch"])
 @pytest.mark.parametrize("precision", ["int8_fp8", "fp8"])
 def test_fp8_is_refused_below_sm89(choose, name, precision):
     with pytest.raises(ValueError, match=f"{name} refused: {precision} needs sm89 or newer, and the GPU is sm86"):
@@ -155,6 +176,20 @@ def test_auto_precision_counts_the_work_that_pays_for_quantizing(choose):
     assert choose("wan480", card={"arch": 86}).precision == "int8"  # no FP8
     assert choose("wan480", backend="torch").precision == "exact"
     assert choose("short", precision="int8_fp8").precision == "int8_fp8"
+
+
+@pytest.mark.parametrize(
+    ("arch", "longest"), [(80, "int8"), (86, "int8"), (89, "int8_fp8"), (100, "int8"), (120, "int8_fp8")]
+)
+def test_the_mma_kernels_have_an_auto_precision_of_their_own(choose, arch, longest):
+    def precision(shape, **changes):
+        chosen = choose(shape, card={"arch": arch}, **changes)
+        assert chosen.backend == "cuda"
+        return chosen.precision
+
+    assert [precision(name) for name in ("wan480", "flux", "cross", "short")] == [longest, "int8", "exact", "exact"]
+    assert precision("wan480", head_dim=192, value_dim=64) == longest  # which stays exact on Hopper
+    assert precision("wan480", options=frozenset({"softcap"})) == "exact"
 
 
 def test_auto_precision_follows_head_sizes_and_options(choose):

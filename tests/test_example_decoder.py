@@ -15,7 +15,7 @@ from torch._dynamo.utils import counters
 
 from . import cache_oracle, oracle
 from .cases import on_gpu
-from .conftest import HAS_GPU, HAS_HOPPER
+from .conftest import HAS_CUDA, HAS_GPU
 
 TINY = Config(vocabulary=300, width=128, mlp_width=192, layers=2, heads=4, kv_heads=2, head_dim=64, positions=64)
 PROMPTS = [[(7 * i * i + n) % 300 for i in range(n)] for n in (21, 1, 8)]
@@ -96,7 +96,7 @@ def _fresh_compiler():
     ids=str,
 )
 def test_logits_are_those_of_a_model_with_no_cache(device, monkeypatch, backends_run, name, dtype, mode):
-    if name == "cuda" and not HAS_HOPPER:
+    if name == "cuda" and not HAS_CUDA:
         pytest.skip("needs the cuda back end")
     monkeypatch.setenv("TORCH_ATTN_OPS_BACKEND", name)
     check_generation(random_model(device, dtype), decoder.MODES[mode])

@@ -7,11 +7,11 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from torch_attn_ops import flash
 
-from .export_programs import INFERENCE, LARGER, PROGRAMS, Program, qkv
+from .export_programs import INFERENCE, LARGER, PROGRAMS, Program, qkv, runnable
 from .ops_helpers import run_python
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("name", runnable(PROGRAMS))
 def test_exported_on_a_cpu_whole_and_decomposed(device, name):
     """With no pass that moves it. Without a GPU, the meta device shows that a program is not tied to the CPU."""
     module = PROGRAMS[name]()
@@ -22,7 +22,7 @@ def test_exported_on_a_cpu_whole_and_decomposed(device, name):
         assert all(x.is_meta for x in tree_leaves(results))
 
 
-@pytest.mark.parametrize("name", [*INFERENCE, "dropout"])
+@pytest.mark.parametrize("name", runnable([*INFERENCE, "dropout"]))
 def test_strict(device, name):
     module = PROGRAMS[name]()
     module.assert_runs(module.exported(device, strict=True).module(), device)
@@ -46,7 +46,7 @@ def test_a_decomposed_program_trains_with_a_mask_for_each_call(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["attention", "dropout"])
+@pytest.mark.parametrize("name", runnable(["attention", "dropout", "cache"]))
 def test_moved_to_a_gpu(device, name):
     module = PROGRAMS[name]()
     module.assert_runs(move_to_device_pass(module.exported("cpu").run_decompositions(), device).module(), device)
@@ -72,6 +72,7 @@ class Everything(Program):
         assert x["dropped"][0].shape[2] == 1 or not torch.equal(*results["dropped"])
 
 
+@pytest.mark.needs_fp8
 def test_a_new_process_runs_a_saved_program_and_its_package(device, tmp_path):
     program = Everything().exported(device)
     torch.export.save(program, tmp_path / "program.pt2")

@@ -8,7 +8,7 @@ import torch
 
 from . import export_fixtures
 from .export_fixtures import FOLDER, FORMS, path_of
-from .export_programs import PROGRAMS
+from .export_programs import PROGRAMS, runnable
 from .ops_helpers import run_python
 
 
@@ -18,7 +18,7 @@ def contents(path):
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("name", runnable(PROGRAMS))
 def test_a_stored_program_runs(device, name, form):
     PROGRAMS[name]().assert_runs(torch.export.load(path_of(name, form)).module(), device)
 

@@ -16,6 +16,7 @@ import torch_attn_ops as attn
 from torch_attn_ops.ops.late import when_imported
 
 from .cache_cases import case
+from .conftest import offered
 from .ops_helpers import OPS, bounds, randn
 
 B, H, SQ, SK, D, DV = 2, 4, 9, 13, 16, 24
@@ -39,7 +40,7 @@ def trained(attention):
 
 
 @pytest.mark.parametrize("mode", [nullcontext, torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", offered(OPS))
 def test_a_forward_counts_once_in_every_mode(device, name, mode):
     inputs = grouped(device, grad=name != "sage_out")
     if name == "sage_out":
@@ -85,6 +86,7 @@ def test_packed_sequences_count_their_own_lengths_or_the_worst_case(device, wher
     assert counted(trained(attn.flash), *inputs, **lengths, **TORCH) == (FORWARD + BACKWARD) // (B * SQ * SK) * pairs
 
 
+@pytest.mark.needs_fp8
 def test_staged_calls_count_the_sources_sizes_and_the_batch_that_a_prefix_serves(device):
     q, k, v = grouped(device)
 

@@ -24,6 +24,7 @@ from .cases import (
     reference,
     relative_l1,
 )
+from .conftest import HAS_HOPPER
 from .gradient_cases import assert_same_gradients, dense, solve
 from .layouts import VIEWS, fused, misaligned, padded_rows
 from .ops_helpers import randn, with_gradients
@@ -58,6 +59,8 @@ def test_offsets_past_32_bits(backend, device):
         spread = buffer.as_strided(shape, strides).copy_(compact)
         for quantize in (quantize_q, quantize_k, quantize_v)[: 3 if probe(device).fp8 else 2]:
             assert_same_bits(quantize(spread, backend=backend), quantize(compact, backend=backend))
+    if backend == "cuda" and not HAS_HOPPER:  # it has no backward
+        return
     problem = dense(device, 260, 260, deterministic=True)
     given, strides = (*problem.inputs, problem.grad_out), (1024, 1024, 2**24, 1)
     *inputs, grad_out = (buffer.as_strided(x.shape, strides, 1024 * slot).copy_(x) for slot, x in enumerate(given))

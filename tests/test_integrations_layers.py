@@ -16,6 +16,7 @@ from torch_attn_ops.compat.sageattention import sageattn_qk_int8_pv_fp16_cuda
 from torch_attn_ops.integrations import _measuring, _recorder, layers, sdpa
 from torch_attn_ops.integrations.layers import Report, Row, Shape
 
+from .conftest import HAS_FP8, is_offered
 from .ops_helpers import qkv, relative_error
 from .sdpa_models import WIDTH, Attention, Stack, built, compiled, tokens
 
@@ -40,7 +41,7 @@ def test_each_call_has_its_module_shape_back_end_time_and_error(device):
     assert [(row.module, row.ran, row.auto) for row in report.rows] == [(f"blocks.{n}", "sdpa", "exact") for n in "01"]
     first = report.rows[0]
     assert first.shape == (2, 2, 2, 40, 40, 64, 64)
-    assert list(first.seconds) == ["sdpa", "exact", "int8", "int8_fp8", "fp8"]
+    assert list(first.seconds) == list(filter(is_offered, ["sdpa", "exact", "int8", "int8_fp8", "fp8"]))
     assert all(0 < seconds < 5 for seconds in first.seconds.values())
     inputs = model.blocks[0].qkv(x).detach().unflatten(-1, (3, 2, 64)).permute(2, 0, 3, 1, 4)
     exact = torch_attn_ops.flash(*inputs, is_causal=True)
@@ -49,7 +50,8 @@ def test_each_call_has_its_module_shape_back_end_time_and_error(device):
         error = relative_error(op(*inputs, is_causal=True, **options), exact.double())
         assert first.errors[precision] == pytest.approx(error, rel=1e-6)
         assert first.backends[precision] == torch_attn_ops.explain(op, *inputs, is_causal=True, **options).backend
-    assert 0 == first.errors["exact"] < first.errors["int8"] < first.errors["int8_fp8"]
+    assert 0 == first.errors["exact"] < first.errors["int8"]
+    assert not HAS_FP8 or first.errors["int8"] < first.errors["int8_fp8"]
     assert json.loads(json.dumps(dataclasses.asdict(report)))["rows"][1]["errors"] == report.rows[1].errors
 
 

@@ -16,6 +16,7 @@ from torch_attn_ops.compat.sageattention import sageattn_qk_int8_pv_fp16_cuda
 from torch_attn_ops.integrations import layers
 from torch_attn_ops.integrations.sdpa import override, scaled_dot_product_attention
 
+from .conftest import offered
 from .sdpa_models import Attention, Stack, built, compiled, tokens
 from .sdpa_models import asked as asked
 
@@ -35,7 +36,7 @@ def quantized(device, **how):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", offered(WAYS))
 def test_every_way_to_the_ops_becomes_exact_until_it_is_undone(device, way):
     model, x = built(Attention, device, WAYS[way]), tokens(device)
     before, expected = model(x), built(Attention, device, torch_attn_ops.flash)(x)
@@ -191,6 +192,7 @@ def test_a_compiled_model_follows_it(device, asked):
     assert asked() == ["int8", "int8", *FIRST, "int8", "int8"]
 
 
+@pytest.mark.needs_fp8
 def test_blocks_that_are_compiled_one_by_one_do_not_share_it(device, asked):
     model = built(Stack, device, torch_attn_ops.fp8)
     layers.keep_exact(model, "blocks.1")

@@ -94,6 +94,7 @@ def test_torchs_attention_can_still_be_scripted():
 
 @pytest.mark.parametrize("reentrant", [True, False])
 @pytest.mark.parametrize("place", ["inside", "outside", "another thread"])
+@pytest.mark.usefixtures("one_backend")
 def test_checkpoints_recompute_under_it(device, asked, reentrant, place):
     """With dropout, so that recomputing with SDPA would give other gradients."""
 

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from . import oracle
 from .cases import random_qkv
+from .conftest import with_fp8
 from .ops_helpers import bounds, relative_error
 from .transformers_models import NAME, build, padding, positions, register, tokens, transformers, using
 
@@ -121,11 +122,9 @@ def test_a_decode_step_reads_only_the_visible_keys_in_place(device, backend, key
     assert seen.largest < k.numel() / 10
 
 
-@pytest.mark.parametrize("route", [{"precision": "int8"}, {"op": "fp8"}], ids=str)
+@pytest.mark.parametrize("route", [{"precision": "int8"}, with_fp8({"op": "fp8"})], ids=str)
 def test_a_pinned_precision_holds_for_a_decode_step_too(device, route):
     register(**route)
-    if "op" in route and device.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
-        pytest.skip("needs FP8 tensor cores")
     assert 0.005 < error(random_qkv(device, 1, 40, heads=4), None, None) < 0.1
 
 

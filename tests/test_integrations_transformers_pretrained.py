@@ -4,12 +4,9 @@ import pytest
 import torch
 
 from . import transformers_pretrained as real
-from .conftest import HAS_GPU
 from .transformers_pretrained import LANGUAGE, SPEECH, VISION, at
 
-pytestmark = pytest.mark.skipif(
-    HAS_GPU and torch.cuda.get_device_capability() < (8, 9), reason="needs FP8 tensor cores"
-)
+pytestmark = pytest.mark.needs_fp8
 
 
 def load(name, device):

@@ -16,7 +16,8 @@ from torch_attn_ops import lower_to_triton
 from torch_attn_ops.lowering import calls
 
 from .cases import assert_same_bits
-from .lowering_cases import CASES, EXAMPLE, Program, Sizes, expected, exported, outcome
+from .conftest import skip_without_fp8
+from .lowering_cases import CASES, EXAMPLE, IN_FP8, Program, Sizes, expected, exported, outcome
 from .ops_helpers import qkv, randn, relative_error, run_python
 
 pytestmark = [pytest.mark.parametrize("backend", ["triton"], indirect=True), pytest.mark.usefixtures("backend")]
@@ -24,6 +25,11 @@ pytestmark = [pytest.mark.parametrize("backend", ["triton"], indirect=True), pyt
 
 def export(function, *inputs, **how):
     return torch.export.export(Program(lambda *args: function(*args[:-1])), inputs, **how)
+
+
+def skip_unless_runnable(case):
+    if case in IN_FP8:
+        skip_without_fp8("fp8")
 
 
 def ops_in(program):
@@ -51,6 +57,7 @@ class Strict(torch.fx.Interpreter):
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_lowered_program_gives_the_back_ends_bits_at_other_sizes(case, device):
+    skip_unless_runnable(case)
     program = exported(case, device)
     before = str(program.graph)
     lowered = lower_to_triton(program)
@@ -202,6 +209,7 @@ print(json.dumps(peaks))
 @pytest.mark.gpu
 @pytest.mark.parametrize(("case", "dynamic"), [*((case, True) for case in CASES), ("masked", False)])
 def test_the_package_runs_without_this_library(case, dynamic, device, tmp_path):
+    skip_unless_runnable(case)
     program = (
         move_to_device_pass(exported(case, "cpu"), device) if case == "staged" else exported(case, device, dynamic)
     )

@@ -152,7 +152,7 @@ def test_autocast_casts_as_sdpa_does(device, dtype):
         assert out.dtype == scaled_dot_product_attention(q, k, v, enable_gqa=True).dtype == dtype
         assert sage(q.double(), k.double(), v.double()).dtype == torch.float64
         with torch.inference_mode():
-            assert torch.equal(sage_out(q, k, v, torch.empty_like(out), precision="exact"), out)
+            assert torch.equal(sage_out(q, k, v, torch.empty_like(out), precision="exact"), flash_with_lse(*cast)[0])
     expected = flash_with_lse(*cast)
     torch.testing.assert_close((out, lse), expected, rtol=0, atol=0)
     torch.testing.assert_close(grads, torch.autograd.grad(expected[0].sum(), (q, k)), rtol=0, atol=0)

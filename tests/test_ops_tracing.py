@@ -13,6 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import torch_attn_ops
 from torch_attn_ops import flash, flash_with_lse, fp8_with_lse, sage, sage_with_lse
 
+from .conftest import skip_without_fp8
 from .ops_helpers import OPS, bounds, qkv, randn, run_python, with_gradients
 
 
@@ -47,12 +48,14 @@ def with_out(name, q, k, v):
     ],
 )
 def test_opcheck(device, name, kind):
+    skip_without_fp8(name)
     inputs, options = sample(kind, device, grad=name != "sage_out")
     if name.startswith("sage"):
         options["precision"] = "int8"
     torch.library.opcheck(getattr(torch.ops.attn, name).default, with_out(name, *inputs), options)
 
 
+@pytest.mark.needs_fp8
 def test_e4m3_inputs_compile_and_raise_only_in_a_backward(device):
     inputs = qkv(device, dtype=torch.float8_e4m3fn, grad=True)
     descale = torch.full((2, 2), 0.5, device=device)

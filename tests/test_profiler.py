@@ -5,12 +5,12 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import torch_attn_ops as attn
-from torch_attn_ops.backends.cuda import variants
+from torch_attn_ops.backends.cuda import forward_variants
 from torch_attn_ops.meta.arguments import describe
 
 from .cache_cases import case
 from .cases import every_precision, random_qkv
-from .conftest import BACKENDS
+from .conftest import ARCH, BACKENDS
 from .gradient_cases import both_backwards
 
 each_gpu_backend = pytest.mark.parametrize("backend", [name for name in BACKENDS if name != "torch"], indirect=True)
@@ -35,7 +35,7 @@ def kernels_by_op(run):
 
 
 def kernel_name(job, backend, details, cache=""):
-    return f"attn_{job}_sm90_{details}_d64{cache}" if backend == "cuda" else f"attn_{job}_triton_{details}{cache}"
+    return f"attn_{job}_sm{ARCH}_{details}_d64{cache}" if backend == "cuda" else f"attn_{job}_triton_{details}{cache}"
 
 
 def test_the_public_op_and_the_backward_are_ranges_on_the_host():
@@ -54,15 +54,17 @@ def test_the_public_op_and_the_backward_are_ranges_on_the_host():
 @pytest.mark.parametrize(
     ("precision", "dims", "suffix"),
     [
-        ("exact", (64, 64), "_sm90_exact_bf16_d64"),
-        ("int8", (192, 128), "_sm90_int8_bf16_d192_dv128"),
-        ("int8_fp8", (128, 128), "_sm90_int8_fp8_bf16_d128"),
-        ("fp8", (120, 120), "_sm90_fp8_bf16_d128"),
+        ("exact", (64, 64), "_exact_bf16_d64"),
+        ("int8", (192, 128), "_int8_bf16_d192_dv128"),
+        ("int8_fp8", (128, 128), "_int8_fp8_bf16_d128"),
+        ("fp8", (120, 120), "_fp8_bf16_d128"),
     ],
 )
 def test_a_cuda_variant_is_named_by_its_precision(precision, dims, suffix):
     call, _ = describe(*random_qkv("cpu", 1, 1, dims[0], value_dim=dims[1]), (precision,))
-    assert variants.forward_variant(call, variants.MaskKind()).suffix(90) == suffix
+    for arch in 90, 89:
+        variant = forward_variants.forward_variant(call, arch, forward_variants.MaskKind())
+        assert variant.suffix(arch) == f"_sm{arch}{suffix}"
 
 
 @pytest.mark.gpu
@@ -78,6 +80,7 @@ def test_the_forward(device, backend, precision):
 @pytest.mark.gpu
 @each_gpu_backend
 @both_backwards
+@pytest.mark.backward
 def test_the_backward(device, backend, precision):
     inputs, (op, options) = [x.requires_grad_() for x in random_qkv(device, 300, 300)], family(precision)
     out = getattr(attn, op)(*inputs, backend=backend, **options)

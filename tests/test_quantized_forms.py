@@ -12,7 +12,7 @@ from torch_attn_ops.meta.call import Tensors
 from torch_attn_ops.meta.quantized import FORMS, stored_fields
 
 from .cases import assert_same_bits, dense_call, random_packed, random_qkv, uniform
-from .conftest import BACKENDS, HAS_HOPPER
+from .conftest import BACKENDS, HAS_CUDA, HAS_FP8
 
 KERNELS = [name for name in BACKENDS if name != "torch"]
 FP8 = torch.float8_e4m3fn
@@ -125,12 +125,12 @@ def test_keys_that_do_not_count_are_saturated_or_zero(stager, device, precision)
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not HAS_HOPPER, reason="needs the cuda back end")
+@pytest.mark.skipif(not HAS_CUDA, reason="needs the cuda back end")
 @pytest.mark.parametrize("k_len", [700, 4608, 9000, 33000])
 def test_a_head_has_the_same_bits_however_it_is_divided(device, k_len):
     """The number of heads decides how many blocks share each, and whether in one launch or in two."""
     _, k, v = random_qkv(device, 1, k_len, 128)
-    for stage, x in (quantize_k, k + 1), (quantize_v, v):
+    for stage, x in [(quantize_k, k + 1), *[(quantize_v, v)] * HAS_FP8]:
         alone = stage(x, backend="cuda")[:-1]
         for heads in 3, 8, 24, 70:
             together = stage(x.expand(1, heads, -1, -1), backend="cuda")[:-1]
@@ -139,11 +139,11 @@ def test_a_head_has_the_same_bits_however_it_is_divided(device, k_len):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not HAS_HOPPER, reason="needs the cuda back end")
+@pytest.mark.skipif(not HAS_CUDA, reason="needs the cuda back end")
 def test_long_packed_sequences_have_the_bits_of_dense_ones(device):
     lengths, queries = [9000, 3, 385, 33000], 64
     (q, k, v), bounds = random_packed(device, [queries] * len(lengths), lengths, 128, heads=2)
-    how = {"precision": "int8_fp8", "backend": "cuda", "deterministic": True}
+    how = {"precision": "int8_fp8" if HAS_FP8 else "int8", "backend": "cuda", "deterministic": True}
     out, _ = sage_with_lse(q, k, v, **bounds, **how)
     for got, *inputs in zip(out.split(queries), q.split(queries), k.split(lengths), v.split(lengths), strict=True):
         assert_same_bits(got, sage_with_lse(*(x[None] for x in inputs), tensor_layout="NHD", **how)[0][0])

@@ -9,7 +9,7 @@ from torch_attn_ops import merge, quantize_k, quantize_q, quantize_v, sage_stage
 
 from . import oracle
 from .cases import DIM, assert_right, assert_same_bits, next_kept, random_qkv, relative_l1, score_options, uniform
-from .conftest import BACKENDS, HAS_HOPPER, HAS_TRITON
+from .conftest import BACKENDS, HAS_CUDA, HAS_TRITON
 
 fp8_values = pytest.mark.precisions("int8_fp8")
 staged_precisions = pytest.mark.precisions("int8", "int8_fp8")
@@ -193,7 +193,8 @@ def test_the_torch_back_end_stages_in_pieces(precision, device, dtype, dim, monk
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not (HAS_HOPPER and HAS_TRITON), reason="needs both kernel back ends")
+@pytest.mark.skipif(not (HAS_CUDA and HAS_TRITON), reason="needs both kernel back ends")
+@pytest.mark.needs_fp8
 def test_an_eager_prefix_from_cuda_feeds_a_captured_step_on_triton(device, stagers_run, backends_run):
     q, k, v = random_qkv(device, 200, 500, DIM, heads=2)
     prefix = quantize_k(k[:, :, :300], backend="cuda"), quantize_v(v[:, :, :300], backend="cuda")

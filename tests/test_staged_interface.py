@@ -11,13 +11,13 @@ from torch.export import Dim
 from torch_attn_ops import dispatch, explain, quantize_k, quantize_q, quantize_v, sage_staged, sage_staged_out
 
 from .cases import DIM, assert_same_bits
+from .conftest import skip_without_fp8
 from .ops_helpers import qkv
 
 
 @pytest.fixture
 def inputs(device):
-    if device.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
-        pytest.skip("needs FP8 tensor cores")
+    skip_without_fp8("int8_fp8")
     torch.compiler.reset()
     return qkv(device, dim=DIM)
 

@@ -16,11 +16,11 @@ def test_the_page_follows_the_refusals(monkeypatch):
     monkeypatch.setattr(cuda, "refusals", lambda call, card: ["no"] if call.softcap or card.arch == 89 else [])
     page = support_table.page()
     assert "| Softcap | none |" in page
-    assert "| Sinks | CPU, sm75 to sm86, sm90 to sm120 |" in page
+    assert "| Sinks | CPU, sm75 to sm87, sm90 to sm120 |" in page
 
 
 def test_the_backward_has_refusals_of_its_own(monkeypatch):
     monkeypatch.setattr(cuda, "backward_refusals", lambda call, card: ["no"] * call.deterministic)
     page = support_table.page()
     assert "| `deterministic=True` | none |" in page
-    assert "| The gradient of an additive mask | sm90 |" in page
+    assert "| The gradient of an additive mask | sm80 to sm120 |" in page

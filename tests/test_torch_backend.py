@@ -17,6 +17,7 @@ from torch_attn_ops.meta.outputs import empty_gradients, empty_outputs
 from torch_attn_ops.meta.quantized import KEY_ORDER, empty_keys, empty_values, rotation
 
 from . import oracle
+from .conftest import with_fp8
 from .ops_helpers import bounds, next_dropout_mask, qkv, randn, relative_error, with_gradients
 
 
@@ -72,6 +73,7 @@ def test_stored_forms_decode_to_their_inputs(device):
     assert not codes[:, :, 200:].any()
 
 
+@pytest.mark.needs_fp8
 def test_each_precision_really_rounds(device):
     inputs = qkv(device, 64, 300, dtype=torch.float32)
     expected = oracle.attention(*inputs)[0]
@@ -147,7 +149,7 @@ def test_nothing_is_read_back(packed, precision, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("packed", [with_fp8(False), True])
 def test_replay_follows_new_lengths(device, packed):
     inputs, options = every_option(device, packed)
     options["precision"] = "exact" if packed else "int8_fp8"  # packed, other padding could flip a rounding
@@ -189,6 +191,7 @@ def test_remainder_holds_what_lse_cannot(device, packed):
 
 
 @pytest.mark.parametrize("change", ["none", "k + 50", "constant channels"])
+@pytest.mark.needs_fp8
 def test_fp8_gradients_really_round(device, change):
     q, k, v = qkv(device, 64, 300, dtype=torch.float32)
     options = {}
