@@ -134,5 +134,7 @@ struct alignas(16) MaskRows {
   }
 
  private:
-  DEVICE char* at(u32 row, u32 byte) { return &bytes[row][byte ^ row * 8 * sizeof(Entry) % 128]; }
+  DEVICE char* at(u32 row, u32 byte) {
+    return &bytes[row][byte ^ row * 8 * sizeof(Entry) % (ROW_BYTES < 128 ? ROW_BYTES : 128)];
+  }
 };

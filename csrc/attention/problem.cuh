@@ -2,6 +2,8 @@
 #pragma once
 #include "ptx/types.cuh"
 
+constexpr int GROUP_ROWS = 64;  // the tokens that a block works on come in groups of so many
+
 // A (batch, head, token, channel) tensor whose rows are dense and 16-byte aligned. Strides are in bytes.
 struct Rows {
   char* data;

@@ -134,3 +134,26 @@ DEVICE float2 times_vector(Load load, const float* vector, int channels) {
   }
   return {sum_over<4>(sum[0]), sum_over<4>(sum[1])};
 }
+
+// The same for rows that are rotated INT8 already. codes(r, b) is a word with the thread's channels of block b.
+template <int DIM, class Codes>
+DEVICE float2 codes_times_vector(Codes codes, const float* vector, int channels) {
+  const VectorFragment pair{vector, channels};
+  // The vector is rotated too, as two rows: its leading bits, and the rest.
+  auto split = [&](int b, u32(&a)[4]) {
+    UNROLL for (int i = 0; i < 4; i += 2) {
+      const float2 y = pair(b, i), leading = unpack<Dtype::bf16>(a[i] = pack<Dtype::bf16>(y.x, y.y));
+      a[i + 1] = pack<Dtype::bf16>(y.x - leading.x, y.y - leading.y);
+    }
+  };
+  const RotatedRows<Dtype::bf16, DIM> parts(split, [](int) { return float4{}; });
+  float sum[2] = {0, 0};
+  UNROLL for (int i = 0; i < DIM / 8; ++i) {
+    const int b = i / 2, r = i % 2;
+    const u32 word = codes(r, b);
+    UNROLL for (int c = 0; c < 4; ++c) {
+      sum[r] += static_cast<signed char>(word >> 8 * c) * ((parts.x[0][b][c] + parts.x[1][b][c]) * parts.UNIT);
+    }
+  }
+  return {sum_over<4>(sum[0]), sum_over<4>(sum[1])};
+}

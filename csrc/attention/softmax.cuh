@@ -67,10 +67,9 @@ struct Softmax {
   }
 
   // FP8 weights that nothing has summed yet are cleared four at a time.
+  static constexpr bool LEAVES_HOLES = !SUMS && !UNROUNDED;
   static DEVICE void clear_holes(u32 (&words)[WEIGHT_WORDS], const u32 (&shown)[2]) {
-    if constexpr (!ADDS) {
-      UNROLL for (int w = 0; w < WEIGHT_WORDS; ++w) words[w] &= bytes_from_bits(shown[w % 2] >> w / 2 * 4);
-    }
+    UNROLL for (int w = 0; w < WEIGHT_WORDS; ++w) words[w] &= bytes_from_bits(shown[w % 2] >> w / 2 * 4);
   }
 
   // What takes a result that is relative to an earlier top to the present one.
@@ -82,7 +81,7 @@ struct Softmax {
   }
 
  private:
-  static constexpr bool ADDS = SUMS || UNROUNDED;  // so holes have to be cleared before the weights are made
+  static constexpr bool ADDS = !LEAVES_HOLES;  // so holes have to be cleared before the weights are made
   static constexpr float REACH = 80;  // fp32 holds the factor that takes a weight of 2^REACH down to 2^SHIFT
 
   // A weight is 2^(held * slope + offset), where `held` is what a register of the tile reads as.

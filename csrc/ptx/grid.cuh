@@ -1,12 +1,16 @@
-// Lets a kernel start while the one before it in the stream is still running (sm90 and newer). This takes effect
-// only if the later kernel was launched as a dependent.
+// Lets a kernel start while the one before it in the stream is still running. This takes effect only if the later
+// kernel was launched as a dependent, which it is only on Hopper.
 #pragma once
 #include "ptx/types.cuh"
 
-DEVICE void let_next_grid_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+DEVICE void let_next_grid_start() {
+  if constexpr (HOPPER) asm volatile("griddepcontrol.launch_dependents;");
+}
 
 // What the previous kernel wrote may be read after this, with ordinary loads: __ldg can be moved above it.
-DEVICE void await_previous_grid() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+DEVICE void await_previous_grid() {
+  if constexpr (HOPPER) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
 
 // A flag in global memory by which one block tells another that what it wrote is there.
 DEVICE void store_release(int* flag, int value) {

@@ -80,7 +80,14 @@ DEVICE u32 narrow(float a, float b) {
 template <Dtype TYPE = Dtype::fp16>
 DEVICE u32 widen_e4m3(u16 pair) {
   u32 halves;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+  if constexpr (HAS_FP8) {
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+  } else {
+    // In fp16's fields a code is 256 times too small. Only that of NaN carries into the exponent's top bit.
+    const u32 spread = __byte_perm(pair, 0, 0x1404), sizes = spread >> 1 & 0x3f803f80;
+    const u32 small = spread & 0x80008000 | sizes | sizes + 0x00800080 & 0x40004000;
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(halves) : "r"(small), "r"(0x5c005c00));
+  }
   const float2 x = unpack<Dtype::fp16>(halves);
   return TYPE == Dtype::fp16 ? halves : narrow<TYPE>(x.x, x.y);
 }
@@ -112,14 +119,27 @@ DEVICE u32 pack(float a, float b) {
   return pair;
 }
 
+// The nearest finite e4m3, or NaN, for a card with no instruction for it.
+DEVICE u32 e4m3_code(float x) {
+  const float size = min_nan(fabsf(x), 448);
+  // The last bit of this is worth a step of e4m3 at that size, so adding it rounds.
+  const float lever = __uint_as_float(__float_as_uint(fmaxf(size, 0x1p-6f)) & 0x7f800000) * 0x1p20f;
+  const float rounded = __fadd_rn(__fadd_rn(size, lever), -lever);
+  return __float_as_uint(rounded * 0x1p-120f) >> 20 & 0x7f | __float_as_uint(x) >> 24 & 0x80;
+}
+
 DEVICE u32 pack_e4m3(float a, float b, float c, float d) {
   u32 word;
-  asm("{.reg .b16 low, high;"
-      "cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
-      "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
-      "mov.b32 %0, {low, high};}"
-      : "=r"(word)
-      : "f"(a), "f"(b), "f"(c), "f"(d));
+  if constexpr (HAS_FP8) {
+    asm("{.reg .b16 low, high;"
+        "cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
+        "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
+        "mov.b32 %0, {low, high};}"
+        : "=r"(word)
+        : "f"(a), "f"(b), "f"(c), "f"(d));
+  } else {
+    word = e4m3_code(a) | e4m3_code(b) << 8 | e4m3_code(c) << 16 | e4m3_code(d) << 24;
+  }
   return word;
 }
 

@@ -4,6 +4,9 @@
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 
+// ARCH is the card whose kernels these are. They may be compiled for a later one, which then stands in for it.
+constexpr bool HOPPER = ARCH == 90, HAS_FP8 = ARCH >= 89;
+
 using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned;

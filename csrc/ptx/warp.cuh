@@ -58,3 +58,16 @@ DEVICE void store_quad_row(char* row, u32 (&words)[WORDS], int pieces = WORDS) {
     if (at + t < pieces) reinterpret_cast<uint4*>(row)[at + t] = {w[0], w[1], w[2], w[3]};
   }
 }
+
+// The reverse. Whatever follows the row's first `bytes`, a multiple of 8, is zero.
+template <int WORDS>
+DEVICE void load_quad_row(u32 (&words)[WORDS], const char* row, int bytes) {
+  const int t = quad_lane();
+  UNROLL for (int at = 0; at < WORDS; at += 4) {
+    const int left = bytes - 16 * (at + t);
+    const uint4 piece = left > 0 ? reinterpret_cast<const uint4*>(row)[at + t] : uint4{};
+    u32* w = words + at;
+    w[0] = piece.x, w[1] = piece.y, w[2] = left > 8 ? piece.z : 0, w[3] = left > 8 ? piece.w : 0;
+  }
+  UNROLL for (int at = 0; at < WORDS; at += 4) transpose_in_quad(words + at, t);
+}

@@ -2,11 +2,9 @@
 //
 // Each block passes twice over its part of a head. The first pass tallies it. The second rounds it backwards, and so
 // starts with the tiles that are still in shared memory. Between them a cluster, which has the whole head, meets at a
-// barrier. For a few long heads, or packed ones, each pass is a launch of its own instead. Queries, keys whose mean is
-// given, and values that are FP8 already need only the second.
+// barrier. For a few long heads, packed ones, or on another card than Hopper, each pass is a launch of its own instead.
+// Queries, keys whose mean is given, and values that are FP8 already need only the second.
 #include "quantize/forms.cuh"
-
-constexpr int BLOCKS = WIDTH == 64 ? 3 : WIDTH == 128 ? 2 : 1;  // whose tiles fit on a multiprocessor
 
 // Memory would stand idle while the blocks round. So each asks L2 for the first tile of the one that will replace it.
 DEVICE void prefetch_for_successor(const QuantizeParams& p) {
@@ -46,8 +44,8 @@ DEVICE void quantize(const QuantizeParams& p, const Part& part) {
       if (i + STAGES < part.tiles) __syncthreads();
       load(i + STAGES, i + STAGES >= first_kept);
     }
-    if (!p.round) return;
-    cluster_sync();
+    if (!HOPPER || !p.round) return;
+    if constexpr (HOPPER) cluster_sync();
   } else {
     await_previous_grid();
   }
@@ -64,7 +62,7 @@ DEVICE void quantize(const QuantizeParams& p, const Part& part) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
+extern "C" __global__ void __launch_bounds__(THREADS, Config::blocks)
 NAMED(attn_quantize)(const __grid_constant__ QuantizeParams p) {
   let_next_grid_start();
   if (blockIdx.x == 0 && p.round) p.zeros.write();

@@ -10,17 +10,19 @@ constexpr Dtype PIECE_TYPE = Config::dtype == Dtype::e4m3 ? Dtype::fp16 : Config
 
 // Copies 16-byte pieces to places in shared memory that lie at fixed offsets from the first.
 struct ColumnCopier {
+  uint4* shared;
   u32 first;
   u64 policy;
 
   // ptxas 13.0 makes an illegal instruction of a copy with a policy if it can split a uniform term off the shared
   // address. The `max`, which changes nothing, hides that term.
-  DEVICE ColumnCopier(uint4* shared, bool once) : first(max(shared_address(shared), lane() % 2)) {
+  DEVICE ColumnCopier(uint4* shared, bool once) : shared(shared), first(max(shared_address(shared), lane() % 2)) {
     if (once) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
     else asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
   }
 
   DEVICE void copy_or_clear(u32 offset, const void* global, bool valid) const {
+    if (!HOPPER) return ::copy_or_clear<16, false>(shared + offset / 16, global, valid);
     asm volatile("{.reg .pred no; setp.eq.u32 no, %2, 0;"
                  "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, no, %3;}"
                  ::"r"(first + offset), "l"(global), "r"(u32(valid)), "l"(policy) : "memory");

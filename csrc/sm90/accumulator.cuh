@@ -4,7 +4,7 @@
 // shrinks. Two things hold that back. Every C::flush_keys keys the sum moves to an fp32 total in shared memory.
 // And the weights are summed by the same instruction, against rows of ones, so the divisor shrinks with the sum.
 #pragma once
-#include "attention/softmax.cuh"
+#include "attention/result.cuh"
 #include "sm90/storage.cuh"
 
 template <class C>
@@ -15,11 +15,6 @@ struct Accumulator {
   using RowSoftmax = Softmax<C::keys, Shared::INTEGER_SCORES, C::value_type, SOFTMAX_SUMS, C::unrounded_sums>;
   static constexpr int CHANNELS = C::value_dim / 2, COLUMNS = C::value_dim + (FP8 ? 8 : 0);
   static constexpr int STEPS = RowSoftmax::WEIGHT_WORDS / 4, FLUSH_TILES = C::flush_keys / C::keys;
-
-  // The sums of each row's weights. Only FP8 values need that of the kept ones.
-  struct Weights {
-    float all[2], kept[2], unrounded[2];
-  };
 
   float sum[COLUMNS / 2] = {};
   int room = FLUSH_TILES;  // tiles until the next flush
@@ -65,8 +60,8 @@ struct Accumulator {
   }
 
   // Makes `sum` whole after the last tile.
-  DEVICE Weights finish(Shared& shared, const RowSoftmax& softmax) {
-    Weights weights = {};
+  DEVICE WeightSums finish(Shared& shared, const RowSoftmax& softmax) {
+    WeightSums weights = {};
     if constexpr (FP8) add_total(shared, softmax), weights.kept[0] = sum[CHANNELS], weights.kept[1] = sum[CHANNELS + 2];
     UNROLL for (int r = 0; r < 2; ++r) {
       // Otherwise the softmax's own sum only paces its loop, but has to be used or the compiler drops it.
@@ -76,11 +71,11 @@ struct Accumulator {
     return weights;
   }
 
-  // A finished sum goes to another block with an item for each row: its top, and its Weights.
+  // A finished sum goes to another block with an item for each row: its top, and its WeightSums.
   static constexpr int PARCEL_ITEMS = 2 + CHANNELS / 4;
   using Parcel = Cuts::Parcel<PARCEL_ITEMS>;
 
-  DEVICE void hand_over(Parcel parcel, const RowSoftmax& softmax, const Weights& weights) const {
+  DEVICE void hand_over(Parcel parcel, const RowSoftmax& softmax, const WeightSums& weights) const {
     UNROLL for (int r = 0; r < 2; ++r) {
       parcel[r] = {softmax.top[r], weights.all[r], weights.kept[r], weights.unrounded[r]};
     }
@@ -88,7 +83,7 @@ struct Accumulator {
     parcel.send();
   }
 
-  DEVICE void join(Parcel parcel, RowSoftmax& softmax, Weights& weights) {
+  DEVICE void join(Parcel parcel, RowSoftmax& softmax, WeightSums& weights) {
     parcel.await();
     float own[2] = {}, other[2] = {};
     auto add = [&](float& total, float x, int r) { total = fmaf(total, own[r], x * other[r]); };

@@ -50,7 +50,7 @@ struct Attention {
     }
     release_previous_room();
     skip(tile);
-    if (share.first_query >= 0) Result<C>{share, accumulator, softmax}.deliver(shared.queries(n, turns.group));
+    if (share.first_query >= 0) Result<C>{p, share, accumulator, softmax}.deliver(shared.queries(n, turns.group));
     reach<DELIVERED>();
   }
 
@@ -66,7 +66,7 @@ struct Attention {
     start_scores(first, queries, streamed);
     share.fetch_bias(tile, note.patches);
     release_previous_room();
-    const auto first_mask = share.tile_mask(tile, note);
+    const auto first_mask = share.tile_mask(tile, note.patches);
     wgmma_wait<0>(), pin(first), shared.key_ring.release(streamed);
     if constexpr (Shared::MASK) {
       weigh<true>(first, queries, note, first_mask, rescale, weights), accumulator.flush_if_due(shared, softmax);
@@ -89,7 +89,7 @@ struct Attention {
       start_scores(scores, queries, streamed + 1);
       turns.pass();
       if constexpr (C::late_steps == 0) shared.value_ring.release(streamed);
-      const auto mask = share.tile_mask(tile, note);
+      const auto mask = share.tile_mask(tile, note.patches);
       if constexpr (VALUES_EARLY) shared.value_ring.await(streamed + 1);
       accumulator.await(), pin(scores);
       if constexpr (!C::hasty) shared.key_ring.release(streamed + 1);
@@ -116,7 +116,8 @@ struct Attention {
                     const typename Share<C>::TileMask& mask, Rescale rescale, Weights& weights) {
     const float factor[2] = {queries.scale[0] * note.scale, queries.scale[1] * note.scale};
     auto rescore = [&] { queries.score_alone(scores, shared.keys(streamed + 1)); };
-    share.template weigh<FIRST>(scores, factor, mask, softmax, rescale, rescore, weights);
+    auto round = [](const Scores& tile, Weights& words) { RowSoftmax::pack_weights(tile, words); };
+    share.template weigh<FIRST>(scores, factor, mask, softmax, rescale, rescore, round, weights);
     share.fetch_bias(note.next, note.next_patches);
   }
 

@@ -2,8 +2,8 @@
 //
 // The whole warpgroup works: two warps fetch the keys, and two the values. The first also finds the query tiles.
 #pragma once
-#include "attention/locate.cuh"
 #include "cache/gather.cuh"
+#include "cache/planner.cuh"
 #include "sm90/loader.cuh"
 
 template <class C>
@@ -15,23 +15,19 @@ struct Gatherer {
   Shared& shared;
   const int warp = uniform(threadIdx.x / 32);
   u32 streamed = 0;
-  int sequence_in_hand = 0, its_first_job = 0;  // of a packed call
+  CachePlanner<C> planner{p};
 
   DEVICE void run() {
     int job = p.schedule.first();
     for (u32 n = 0;; ++n) {
       Work& work = shared.work(n);
-      if (warp == 0) describe(job, work);
+      if (warp == 0) planner.describe(job, work);
       sync_group<C::groups>(C::groups);
       if (work.groups == 0) {
         if (thread() == 0) Loader<C>{p, shared, n}.announce_end();
         return;
       }
-      // A bad page spoils the whole sequence, also the queries that do not see it.
-      const Span keys = work.sequence.keys;
-      if (p.cache.has_bad_page<GROUP_THREADS, 4>(work.cache_row, work.first_used, keys.start + keys.length, thread())) {
-        work.gain = not_a_number();
-      }
+      planner.template check_pages<GROUP_THREADS>(work);
       sync_group<C::groups>(C::groups);
       if (thread() == 0) Loader<C>{p, shared, n}.load_queries(work), job = p.schedule.after(job);
       job = uniform(job);  // the largest is the first thread's
@@ -41,31 +37,6 @@ struct Gatherer {
   }
 
  private:
-  // For a whole warp. Packed sequences that are short are left to the decoding kernel.
-  DEVICE void describe(int job, Work& work) {
-    auto ranks = [&](int index) {
-      const int queries = p.problem.queries.whole(index).length;
-      return queries >= p.cache.long_queries ? ceil_div(queries, Loader<C>::TILE_QUERIES) : 0;
-    };
-    Location found{0, job};
-    if constexpr (C::packed) {
-      auto jobs = [&](int index) { return i64(ranks(index)) * p.problem.heads; };
-      found = walk_to({sequence_in_hand, job - its_first_job}, p.problem.queries.sequences, jobs);
-      sequence_in_hand = found.sequence, its_first_job = job - found.offset;
-    }
-    if (thread() > 0) return;
-    work.groups = 0;
-    if (C::packed ? found.sequence == p.problem.queries.sequences : job >= p.schedule.jobs) return;
-    QueryTile tile = C::packed ? QueryTile{found.sequence} : p.schedule.dense_tile(p.problem, job);
-    const CachedSequence sequence = p.cache.sequence(p.problem, tile.sequence);
-    if constexpr (C::packed) {
-      tile = p.schedule.tile_within(p.problem, tile.sequence, ranks(tile.sequence), sequence.keys.length, found.offset);
-    }
-    Loader<C>{p, shared}.describe(tile, sequence, work);
-    work.cache_row = sequence.row, work.first_used = sequence.first_used();
-    work.gain = sequence.faulty ? not_a_number() : p.terms.v_descale.at(tile.sequence, work.kv_head);
-  }
-
   template <class Tile>
   DEVICE void stream(const Work& work, Tile (&tiles)[C::stages], Ring<C::stages>& ring, const Rows& cache, int dim) {
     constexpr int PARTS = C::keys / 64;  // of 32 rows, that a warp fetches

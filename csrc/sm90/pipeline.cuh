@@ -3,7 +3,7 @@
 #include "ptx/barrier.cuh"
 #include "ptx/warp.cuh"
 
-constexpr int GROUP_THREADS = 128, GROUP_ROWS = 64;
+constexpr int GROUP_THREADS = 128;
 
 // The first of a thread's two rows among those of its warpgroup.
 DEVICE int first_row() {

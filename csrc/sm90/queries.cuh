@@ -8,7 +8,7 @@ template <class C>
 struct Queries {
   using Shared = Storage<C>;
   static constexpr int STEPS = C::head_dim * bytes_of(C::score_type) / 32;
-  static constexpr bool STAGED = C::query_type == Dtype::int8, PRESET = Shared::INTEGER_SCORES;
+  static constexpr bool PRESET = Shared::INTEGER_SCORES;
 
   typename Shared::Queries& tile;
   u32 fragments[STEPS][4];  // if C::queries_in_registers; otherwise the operand stays in `tile`
@@ -65,26 +65,10 @@ struct Queries {
 
   // A thread's two rows times an fp32 vector. The constructor may overwrite the tile, so this comes first.
   static DEVICE float2 times(typename Shared::Queries& tile, const float* vector, int channels) {
-    if constexpr (STAGED) {
-      const VectorFragment pair{vector, channels};
-      float sum[2] = {0, 0};
-      // The vector is rotated too, as two rows: its leading bits, and the rest.
-      auto split = [&](int b, u32(&a)[4]) {
-        UNROLL for (int i = 0; i < 4; i += 2) {
-          const float2 y = pair(b, i), leading = unpack<Dtype::bf16>(a[i] = pack<Dtype::bf16>(y.x, y.y));
-          a[i + 1] = pack<Dtype::bf16>(y.x - leading.x, y.y - leading.y);
-        }
-      };
-      const RotatedRows<Dtype::bf16, C::head_dim> parts(split, [](int) { return float4{}; });
+    if constexpr (Shared::STAGED_QUERIES) {
       const u32 row = first_row(), t = quad_lane();
-      UNROLL for (int i = 0; i < C::head_dim / 8; ++i) {
-        const int b = i / 2, r = i % 2;
-        const u32 codes = reinterpret_cast<const u32*>(tile.piece(row + 8 * r, b))[t];
-        UNROLL for (int c = 0; c < 4; ++c) {
-          sum[r] += static_cast<signed char>(codes >> 8 * c) * ((parts.x[0][b][c] + parts.x[1][b][c]) * parts.UNIT);
-        }
-      }
-      return {sum_over<4>(sum[0]), sum_over<4>(sum[1])};
+      auto codes = [&](int r, int b) { return reinterpret_cast<const u32*>(tile.piece(row + 8 * r, b))[t]; };
+      return codes_times_vector<C::head_dim>(codes, vector, channels);
     } else {
       return times_vector<C::query_type, C::head_dim>(Fragments{tile}, vector, channels);
     }

@@ -1,56 +1,20 @@
 // What the forward kernel is given, and what it keeps in shared memory.
 #pragma once
-#include "attention/cuts.cuh"
-#include "attention/dropout.cuh"
-#include "attention/mask.cuh"
-#include "attention/quantized.cuh"
-#include "attention/schedule.cuh"
-#include "attention/terms.cuh"
-#include "cache/pages.cuh"
+#include "attention/work.cuh"
 #include "sm90/pipeline.cuh"
 #include "sm90/tile.cuh"
 
-// Pointers that a call has no use for are null.
-struct ForwardParams {
+struct OperandMaps {
   TensorMap q, k, v;  // of the quantized forms' data, where those are in use
   TensorMap out_map;  // if Config::stages_output
-  QuantizedKeys keys;
-  QuantizedValues values;
-  Rows out;
-  float *lse, *remainder;
-  const float* query_scales;
-  Schedule schedule;
-  Cuts cuts;
-  Problem problem;
-  Terms terms;
-  Dropout dropout;
-  Mask mask;
-  Cache cache;
 };
-
-// The query tile in hand, as the loading thread has worked it out.
-struct Work {
-  Sequence sequence;
-  int index;  // of the sequence
-  int batch, head, kv_head, first_query;
-  int groups;                 // that have queries, the last ones; 0 when there is no more work
-  int first_tile, last_tile;  // of the keys: `last_tile` is visited first, and is below `first_tile` if none is
-  Piece piece;
-  float scale, slope;
-  int cache_row, first_used;
-  float gain;  // of a cache's values; NaN if the sequence is faulty
-  Mask::Plane mask;
-  u8 needed[3];  // by warpgroup, what a patch of an additive mask must have to be visited: SEEN, or SHALLOW
-
-  template <int GROUPS>
-  DEVICE bool occupies(int group) const { return group + groups >= GROUPS; }
-};
+struct ForwardParams : OperandMaps, CallParams {};
 
 // What comes with a key tile.
 struct alignas(16) KeyNote {
   float scale;
   int next;     // the tile to visit after this one; below the work's first if there is none
-  u32 patches, next_patches;  // the mask's, a byte for each warpgroup; 0 if it may skip the tile
+  u32 patches, next_patches;  // as in a Visit
 };
 
 // An e5m2 matrix whose rows all hold 1024 twelve times, and zeros. The product of two has the bits of ROUNDED_ZERO.
@@ -64,13 +28,8 @@ struct alignas(128) Preset {
 };
 
 template <class C>
-struct Storage {
-  static constexpr bool FP8_VALUES = C::value_type == Dtype::e4m3, MASK = C::mask_type != Dtype::none;
-  static constexpr bool CACHE = C::cache_type != Dtype::none;
-  static constexpr bool INTEGER_SCORES = C::score_type == Dtype::int8 && !C::softcap && !C::alibi;
-  static constexpr bool CUTS = !C::packed && !CACHE;
-  static constexpr bool DESCALES = C::query_type == Dtype::e4m3 || C::cache_type == Dtype::e4m3;
-  static constexpr int MASK_WARP_ROWS = C::key_mask ? 1 : 16;
+struct Storage : Features<C> {
+  using Features<C>::FP8_VALUES, Features<C>::CACHE, Features<C>::INTEGER_SCORES;
   // A warpgroup may still be storing one tile's output while those of the whole query ring are announced, and the
   // next one is being worked out.
   static constexpr int WORKS = 4;
@@ -96,7 +55,7 @@ struct Storage {
   Keys key_tiles[C::stages];
   Values value_tiles[C::stages];
   float4 own_totals[C::groups][C::totals_replace_queries ? 1 : TOTALS];
-  alignas(16) char mask_rows[4 * C::groups][C::mask_copy_bytes ? MASK_WARP_ROWS * C::keys * bytes_of(C::mask_type) : 1];
+  alignas(16) char mask_rows[4 * C::groups][Features<C>::MASK_BAND_BYTES];
   Preset preset;
   float mean_scores[C::groups * GROUP_ROWS];  // scale * q . mean(k)
   KeyNote key_notes[C::stages];
