@@ -54,15 +54,21 @@ def context(device: int) -> AbstractContextManager[None]:
 
 
 class Kernel:
-    """A kernel that takes one struct, loaded in the current context for the life of the process."""
+    """A kernel that takes one struct, loaded in the current context for the life of the process.
 
-    def __init__(self, cubin: bytes, name: str, threads: int, shared_bytes: int = 0) -> None:
+    Unless it `may_overlap` the one before it, a launch as a dependent is an ordinary one.
+    """
+
+    def __init__(
+        self, cubin: bytes, name: str, threads: int, shared_bytes: int = 0, *, may_overlap: bool = False
+    ) -> None:
         driver = api()
         module = checked(driver.cuModuleLoadData(cubin))
         self._function = checked(driver.cuModuleGetFunction(module, name.encode()))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         checked(driver.cuFuncSetAttribute(self._function, limit, shared_bytes))
         self._launch, self._threads, self._shared_bytes = driver.cuLaunchKernelEx, threads, shared_bytes
+        self._may_overlap = may_overlap
 
     def launch(self, blocks: int, struct: bytes, stream: int, *, dependent: bool = False, cluster: int = 0) -> None:
         """A dependent kernel may start before the stream's previous one has ended, and has to wait for it itself.
@@ -71,6 +77,7 @@ class Kernel:
         """
         padded = struct + _TRAILING_PADDING
         pointer = ctypes.c_char_p(padded)
+        dependent &= self._may_overlap
         config = _launch_config(blocks, self._threads, self._shared_bytes, stream, dependent, cluster)
         checked(self._launch(config, self._function, ctypes.addressof(pointer), 0))
 

@@ -1,4 +1,4 @@
-"""The host side of csrc/: Hopper kernels, compiled by NVRTC when they are first needed."""
+"""The host side of csrc/: kernels that are compiled by NVRTC when they are first needed."""
 
 import torch
 
@@ -6,16 +6,17 @@ from ...meta.backward import BackwardCall
 from ...meta.cache import CacheCall
 from ...meta.call import Call, whole_count
 from ...meta.checks import MAX_HEAD_DIM
-from ...meta.device import Capabilities
+from ...meta.device import SHARED_MEMORY, Capabilities
 from ...meta.rotary import Rotary
 from ...meta.staging import Staging
-from ..limits import MAX_LENGTH, length_refusals
+from ..limits import MAX_LENGTH, form_refusals, fp8_refusals, length_refusals
 from .append import turn
 from .attention import forward
 from .backward import backward
 from .cache import use_cache
 from .quantize import stage
-from .tiles import GROUP_ROWS, WIDEST_HEAD
+from .tiles import GROUP_ROWS, HOPPER, WIDEST_HEAD
+from .variants import decode_variant
 
 __all__ = [
     "backward",
@@ -30,13 +31,18 @@ __all__ = [
     "use_cache",
 ]
 
-ARCHS = (90,)  # that there are kernels for
+ARCHS = tuple(SHARED_MEMORY)  # that there are kernels for
 _DTYPES = (torch.float16, torch.bfloat16, torch.float8_e4m3fn)
+_FP8_SUMS_RELEASE = (12, 8)  # the first that sums FP8 products in fp16
 _LARGEST_SCALE = 1e38  # it is multiplied by log2(e) in fp32
 
 
 def refusals(call: Call, device: Capabilities) -> list[str]:
-    return _on(device, _attention_refusals(call))
+    reasons = _attention_refusals(call) + fp8_refusals(call, device)
+    release = device.nvrtc_release or _FP8_SUMS_RELEASE
+    if call.fp8_values and device.fp8 and device.arch != HOPPER and release < _FP8_SUMS_RELEASE:
+        reasons.append(f"{call.precision} needs NVRTC 12.8 or newer on this GPU, not {'.'.join(map(str, release))}")
+    return _on(device, reasons)
 
 
 def backward_refusals(call: BackwardCall, device: Capabilities) -> list[str]:
@@ -44,6 +50,8 @@ def backward_refusals(call: BackwardCall, device: Capabilities) -> list[str]:
     keys = whole_count(call.layout, call.batch, call.k_len)
     if (tiles := call.heads * (keys // GROUP_ROWS + 2 * call.batch + 4)) > MAX_LENGTH:
         reasons.append(f"the heads and sequences make {tiles} tiles of keys, over the limit of {MAX_LENGTH}")
+    if device.arch in ARCHS and device.arch != HOPPER:
+        reasons.append(f"the backward has kernels only for sm{HOPPER}, and the GPU is sm{device.arch}")
     return _on(device, reasons)
 
 
@@ -52,11 +60,14 @@ def cache_refusals(call: CacheCall, device: Capabilities) -> list[str]:
     layouts = (call.layout, call.q_len * call.heads), (call.new_layout, call.new_len)
     if (rows := max(whole_count(layout, call.batch, count) for layout, count in layouts)) > MAX_LENGTH:
         reasons.append(f"there are {rows} rows of queries or new keys, over the limit of {MAX_LENGTH}")
+    if not reasons and device.arch in ARCHS and decode_variant(call, device.arch).blocks == 0:
+        reasons.append(f"heads of {call.head_dim} and {call.value_dim} with qv outgrow sm{device.arch}'s shared memory")
     return _on(device, reasons + _turning_refusals(call.rotary_dim))
 
 
 def staging_refusals(staging: Staging, device: Capabilities) -> list[str]:
     reasons = _tensor_refusals(staging.dtype, [staging.dim]) + length_refusals(staging.tokens)
+    reasons += form_refusals(staging, device)
     return _on(device, reasons + _turning_refusals(staging.rotary_dim))
 
 
@@ -91,7 +102,7 @@ def _on(device: Capabilities, reasons: list[str]) -> list[str]:
     if device.arch is None:
         return ["the device is not an NVIDIA GPU"]
     if device.arch not in ARCHS:
-        reasons.append(f"the GPU is sm{device.arch}, not {' or '.join(f'sm{arch}' for arch in ARCHS)}")
+        reasons.append(f"the GPU is sm{device.arch}, not one of {', '.join(f'sm{arch}' for arch in ARCHS)}")
     if device.nvrtc_fault is not None:
         reasons.append(device.nvrtc_fault)
     return reasons

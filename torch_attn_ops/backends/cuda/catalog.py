@@ -15,16 +15,15 @@ from ...meta.staging import Staging
 from . import cache_refusals, refusals
 from .append import append_variant
 from .decode_tiles import WARP_ROWS
-from .tiles import WIDEST_HEAD
+from .forward_variants import MaskKind, forward_variant
+from .tiles import HOPPER, WIDEST_HEAD
 from .variants import (
     DTYPES,
-    MaskKind,
     Probe,
     Summarize,
     Variant,
     backward_variants,
     decode_variant,
-    forward_variant,
     quantize_variant,
     staging_variant,
 )
@@ -67,8 +66,9 @@ def variants(selection: Selection, arch: int) -> list[Variant]:
             for name, call in _calls(selection, _call(device, dtype, dims, options), options):
                 refused = cache_refusals(call, device) if isinstance(call, CacheCall) else refusals(call, device)
                 reasons += refused
-                if not refused:
-                    found += _decoding(call) if isinstance(call, CacheCall) else _attending(name, call, options)
+                if refused:
+                    continue
+                found += _decoding(call, arch) if isinstance(call, CacheCall) else _attending(name, call, arch, options)
         if len(found) == count:
             raise ValueError(reasons[0] if reasons else "no call combines these dtypes, precisions, passes and options")
     return list(dict.fromkeys(found))
@@ -115,20 +115,20 @@ def _calls(selection: Selection, call: Call, options: frozenset[str]) -> Iterato
             yield from ((name, dataclasses.replace(call, precision=precision)) for precision in sorted(takes[name]))
 
 
-def _attending(name: str, call: Call, options: frozenset[str]) -> Iterator[Variant]:
+def _attending(name: str, call: Call, arch: int, options: frozenset[str]) -> Iterator[Variant]:
     for mask in _mask_kinds(call, options):
         if mask.mask_type != "none":
             yield Summarize(mask.mask_type)
         if name == "staged":
-            yield from (forward_variant(dataclasses.replace(call, staged=forms), mask) for forms in ("k", "qk"))
-            yield from _stagings(call, mask.key_mask)
+            yield from (forward_variant(dataclasses.replace(call, staged=forms), arch, mask) for forms in ("k", "qk"))
+            yield from _stagings(call, arch, mask.key_mask)
             continue
-        yield forward_variant(call, mask, with_remainder=name == "backward")
+        yield forward_variant(call, arch, mask, with_remainder=name == "backward")
         if call.precision != "exact":
-            yield quantize_variant(call, mask.key_mask)
-        if name == "backward":
+            yield quantize_variant(call, arch, mask.key_mask)
+        if name == "backward" and arch == HOPPER:
             job = backward_of(call, False)
-            yield forward_variant(job, mask, with_remainder=True)  # which a quantized `sage` runs first
+            yield forward_variant(job, arch, mask, with_remainder=True)  # which a quantized `sage` runs first
             yield from backward_variants(job, mask.mask_type)
 
 
@@ -141,13 +141,13 @@ def _mask_kinds(call: Call, options: frozenset[str]) -> list[MaskKind]:
     return [MaskKind()]
 
 
-def _stagings(call: Call, shares: bool) -> Iterator[Variant]:
+def _stagings(call: Call, arch: int, shares: bool) -> Iterator[Variant]:
     sizes = call.device, call.dtype, call.batch, call.heads, call.k_len
     for role, eps, turned, interleaved in itertools.product("qk", (None, 1.0), (0, 16), (False, True)):
         staging = Staging(role, *sizes, call.head_dim, eps, turned, interleaved, "cuda")
-        yield staging_variant(staging, shares and role == "k")
+        yield staging_variant(staging, arch, shares and role == "k")
     if call.fp8_values:
-        yield staging_variant(Staging("v", *sizes, call.value_dim, None, 0, False, "cuda"), shares)
+        yield staging_variant(Staging("v", *sizes, call.value_dim, None, 0, False, "cuda"), arch, shares)
 
 
 def _on_a_cache(call: Call, dtype: torch.dtype) -> CacheCall:
@@ -166,11 +166,11 @@ def _on_a_cache(call: Call, dtype: torch.dtype) -> CacheCall:
     )
 
 
-def _decoding(call: CacheCall) -> Iterator[Variant]:
+def _decoding(call: CacheCall, arch: int) -> Iterator[Variant]:
     for warps in 1, 2, 4:
-        yield decode_variant(dataclasses.replace(call, q_len=warps * WARP_ROWS))
+        yield decode_variant(dataclasses.replace(call, q_len=warps * WARP_ROWS), arch)
     if "qv" not in call.options and max(call.head_dim, call.value_dim) <= WIDEST_HEAD:
-        yield forward_variant(call, MaskKind())
+        yield forward_variant(call, arch, MaskKind())
     tables = None, call.out_dtype, torch.float32
     for new, table, interleaved in itertools.product((call.out_dtype, call.cache_dtype), tables, (False, True)):
         rotary = dataclasses.replace(query_rotary(call), interleaved=interleaved)

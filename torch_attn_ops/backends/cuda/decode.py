@@ -14,7 +14,7 @@ from ...meta.device import Capabilities
 from . import arguments
 from .arguments import DIVISOR, ROWS, divisor, pointer, rows_in
 from .decode_tiles import TILE_KEYS, WARP_ROWS
-from .variants import decode_variant, load
+from .variants import arch_of, decode_variant, load
 
 # The rest of DecodeParams.
 _ADDRESSES = struct.Struct(f"={3 * ROWS}3Q")
@@ -59,7 +59,7 @@ def decode(
 
 @functools.lru_cache(maxsize=1024)
 def _plan(call: CacheCall, device: Capabilities, follows_append: bool) -> _Plan:
-    variant = decode_variant(call)
+    variant = decode_variant(call, arch_of(device))
     tile_rows, group = WARP_ROWS * variant.row_warps, call.heads // call.kv_heads
     tokens = whole_count(call.layout, call.batch, call.q_len)
     stints = max(min(call.batch, tokens), tokens * group // tile_rows)  # if lengths are even

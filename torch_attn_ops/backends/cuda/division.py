@@ -1,4 +1,4 @@
-"""How a dense forward call is divided among the multiprocessors: whichever way a small model of its time favours.
+"""How Hopper's multiprocessors divide a dense forward call: whichever way a small model of its time favours.
 
 Times are in periods. In one, each of a block's warpgroups takes a tile of keys. They were measured on an H100.
 """
@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from ...meta.cache import CacheCall
 from ...meta.call import Call
+from .forward_variants import Sm90Forward
 from .tiles import GROUP_ROWS
-from .variants import Forward
 
 _TILE = 1.7  # to begin and end a tile of queries, or a piece of one
 _CUT = 2.5  # to clear the flags, and to hand a piece over
@@ -36,7 +36,7 @@ class Division(NamedTuple):
     cuts: Cuts = Cuts()
 
 
-def divide(call: Call, variant: Forward, blocks: int, cached_keys: int) -> Division:
+def divide(call: Call, variant: Sm90Forward, blocks: int, cached_keys: int) -> Division:
     if call.layout == "packed":
         return Division(variant.groups)
     ranks = _ranks(call, variant.groups)
@@ -57,7 +57,7 @@ def is_uneven(call: Call) -> bool:
     return call.is_causal or isinstance(call, CacheCall) or not hiding.isdisjoint(call.options)
 
 
-def _pace(variant: Forward) -> tuple[float, ...]:
+def _pace(variant: Sm90Forward) -> tuple[float, ...]:
     """The time for a tile of keys with one warpgroup at work, with two, and with three."""
     return (0.75, 1) if variant.groups == 2 else (0.65, 0.85, 1) if variant.head_dim == 64 else (0.6, 0.75, 1)
 
@@ -66,7 +66,7 @@ def _ranks(call: Call, groups: int) -> int:
     return -(-call.q_len // (groups * GROUP_ROWS))
 
 
-def _ways(call: Call, variant: Forward, groups: int, blocks: int, cached_keys: int) -> Iterator[tuple[Cuts, float]]:
+def _ways(call: Call, variant: Sm90Forward, groups: int, blocks: int, cached_keys: int) -> Iterator[tuple[Cuts, float]]:
     heads, ranks, pace = call.batch * call.heads, _ranks(call, groups), _pace(variant)
     rows = -(-call.q_len // GROUP_ROWS)
     full, least = pace[min(groups, rows) - 1], pace[(rows - 1) % groups]  # a head's last tile has what is left

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ...meta.device import Capabilities
 from .arguments import pointer
-from .variants import DTYPES, MaskKind, Summarize, load
+from .forward_variants import MaskKind
+from .variants import DTYPES, Summarize, load
 
 _PATCH_ROWS, _PATCH_KEYS = 64, 128
 _MASK = struct.Struct("=3Q4q4i")

@@ -16,7 +16,8 @@ from ...meta.staging import Form, Sources, Staging
 from ..masks import key_shares
 from . import arguments
 from .arguments import DIVISOR, NO_FORM, QUANTIZED, ROWS, TOKENS, Addresses, divisor, pointer, rows_in, table
-from .variants import Quantize, load, quantize_variant, staging_variant
+from .tiles import HOPPER
+from .variants import Quantize, arch_of, load, quantize_variant, staging_variant
 
 _THREADS = 256
 _ALIGNMENT = 512  # of each field, as torch's allocator would give it
@@ -89,7 +90,8 @@ def quantize(call: Call, device: Capabilities, tensors: Tensors, cleared: tuple[
 
 def stage(staging: Staging, device: Capabilities, sources: Sources, form: Form) -> None:
     with_statistics = staging.role != "q" and sources.mean is None
-    plan = _plan(staging_variant(staging, sources.shares is not None), staging.extent, device, with_statistics)
+    variant = staging_variant(staging, arch_of(device), sources.shares is not None)
+    plan = _plan(variant, staging.extent, device, with_statistics)
     tallies = staging.extent.empty(plan.tallies) if with_statistics else None
     weight = None if sources.norm_weight is None else sources.norm_weight[None]
     params = _PARAMS.pack(
@@ -107,7 +109,7 @@ def stage(staging: Staging, device: Capabilities, sources: Sources, form: Form) 
 @functools.lru_cache(maxsize=1024)
 def _call_plan(call: Call, device: Capabilities, shares: bool) -> tuple[_Plan, _Places]:
     extent, from_floats = call.key_extent, call.dtype != torch.float8_e4m3fn
-    plan = _plan(quantize_variant(call, shares), extent, device, from_floats)
+    plan = _plan(quantize_variant(call, arch_of(device), shares), extent, device, from_floats)
     keys = stored_fields("k", extent, call.head_dim) if from_floats else []
     values = stored_fields("v", extent, call.value_dim) if call.fp8_values else []
     starts = [0]
@@ -131,7 +133,7 @@ def _plan(variant: Quantize, extent: Extent, device: Capabilities, with_statisti
     resident = parts * clusters[parts] if clustered else clusters[1]
     launches = [(True, True)] if clustered else [(True, False)] * with_statistics + [(False, True)]
     sizes = *divisor(heads), *divisor(parts), chunk_slots, tile_slots, resident
-    tallies = wholes * chunk_slots * _width(variant) * with_statistics
+    tallies = wholes * chunk_slots * variant.width * with_statistics
     return _Plan(kernel, wholes * parts, parts * clustered, [_SIZES.pack(*sizes, *each) for each in launches], tallies)
 
 
@@ -142,7 +144,7 @@ def _division(variant: Quantize, device: Capabilities, wholes: int, tiles: int, 
     Without clusters the passes are two launches, and every tile is read twice. But more blocks can share a head.
     """
     _, clusters = _kernel(variant, device)
-    size = _width(variant) / 128
+    size = variant.width / 128
 
     def microseconds(choice: tuple[int, bool]) -> float:  # of what differs between choices, fitted on an H100
         parts, clustered = choice
@@ -151,18 +153,16 @@ def _division(variant: Quantize, device: Capabilities, wholes: int, tiles: int, 
         waves, each_multiprocessor = -(-wholes // at_once), wholes * tiles / device.multiprocessors
         return waves * (0.4 + 1.1 * size * own) + 0.9 * size * each_multiprocessor * read_again
 
-    choices = [(parts, True) for parts in clusters if may_cluster]
+    choices = [(parts, True) for parts in clusters if may_cluster and device.arch == HOPPER]
     choices += [(parts, False) for parts in range(1, min(variant.most_chunks, clusters[1]) + 1)]
     return min(choices, key=microseconds)
 
 
-def _width(variant: Quantize) -> int:
-    return max(variant.key_width, variant.value_width)
-
-
 @functools.cache
 def _kernel(variant: Quantize, device: Capabilities) -> tuple[driver.Kernel, dict[int, int]]:
-    tile_bytes = KEY_BLOCK * (2 * _width(variant) + 16)  # of a Source's Tile
-    kernel = load(variant, "attn_quantize", device, _THREADS, variant.stages * tile_bytes)
+    """With how many clusters of each size the card runs at a time. Single blocks count as clusters of one."""
+    kernel = load(variant, "attn_quantize", device, _THREADS, variant.shared_bytes)
+    if device.arch != HOPPER:
+        return kernel, {1: variant.blocks * device.multiprocessors}
     with driver.context(device.device.index):
         return kernel, kernel.resident_clusters()

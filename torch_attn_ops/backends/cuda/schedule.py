@@ -6,9 +6,10 @@ from ...meta.call import Call
 from ...meta.device import Capabilities
 from ...meta.quantized import KEY_BLOCK
 from .arguments import UNBOUNDED
-from .division import Cuts, divide, is_uneven
+from .division import Cuts, Division, divide, is_uneven
+from .forward_variants import Sm90Forward, TiledForward
 from .tiles import GROUP_ROWS
-from .variants import Backward, Forward, bytes_of
+from .variants import Backward, bytes_of
 
 _FEW_WAVES = 8
 _BUNDLED_WAVES = 6
@@ -25,11 +26,13 @@ class Schedule(NamedTuple):
     cached_keys: int = 0
 
 
-def schedule(call: Call, device: Capabilities, variant: Forward) -> tuple[Schedule, Cuts]:
+def schedule(call: Call, device: Capabilities, variant: TiledForward) -> tuple[Schedule, Cuts]:
     key_bytes = call.head_dim * bytes_of(variant.score_type) + call.value_dim * bytes_of(variant.value_type)
     # Each half of L2 keeps its own copy of what its multiprocessors read, and q and out pass through as well.
     cached_keys = device.l2_cache // 3 // key_bytes
-    groups, cuts = divide(call, variant, device.multiprocessors, cached_keys)
+    groups, cuts = Division(variant.groups)
+    if isinstance(variant, Sm90Forward):  # whose blocks stay resident; other cards deal the jobs out themselves
+        groups, cuts = divide(call, variant, device.multiprocessors, cached_keys)
     if call.layout == "packed":
         slots = call.q_len // (groups * GROUP_ROWS) + call.batch + 2
         return Schedule(call.heads * slots, cached_keys=cached_keys), cuts
@@ -40,7 +43,7 @@ def schedule(call: Call, device: Capabilities, variant: Forward) -> tuple[Schedu
     section = min(heads, (1 if alike else max(1, cached_keys // call.k_len)) * (call.heads // call.kv_heads))
     order = Schedule(heads * ranks - cuts.tiles + cuts.jobs, ranks, section, (heads - 1) % section + 1, groups)
     waves = (order.jobs - 1) // device.multiprocessors
-    if waves and not cuts.tiles and not needs_counter(call, device, order):
+    if isinstance(variant, Sm90Forward) and waves and not cuts.tiles and not needs_counter(call, device, order):
         # The last wave then goes to the blocks that had the end of the one before, where the tiles are smallest.
         order = order._replace(mirrored=(waves - 1) * device.multiprocessors)
     return order, cuts

@@ -1,9 +1,13 @@
-"""The tile sizes of the forward and backward kernels, by precision and head size."""
+"""The sizes that tiles have on any card, and those of Hopper's forward and backward by precision and head size."""
 
 from typing import NamedTuple
 
+from ...meta.device import SHARED_MEMORY
+
+HOPPER = 90
 GROUP_ROWS = 64  # queries that one warpgroup computes
-SHARED_BYTES = 227 * 1024  # one block has a multiprocessor to itself
+SHARED_BYTES = SHARED_MEMORY[HOPPER]  # one block has a multiprocessor to itself
+RESERVED_BYTES = 1024  # of shared memory, by the driver, for each block
 WIDEST_HEAD = 256
 _DIMS = (64, 96, 128, 192, WIDEST_HEAD)
 
@@ -27,13 +31,18 @@ class Tiles(NamedTuple):
 
 
 def tile_dim(dim: int) -> int:
-    """The channels that the kernel computes with. The copy engine fills those past the tensor's with zeros."""
+    """The channels that the kernel computes with. Those past the tensor's are filled with zeros."""
     return next(size for size in _DIMS if size >= dim)
 
 
 def tile_bytes(rows: int, row_bytes: int) -> int:
     """The size of a Tile."""
     return -(-rows * (64 if row_bytes <= 64 else -(-row_bytes // 128) * 128) // 1024) * 1024
+
+
+def resident_blocks(block_bytes: int, limit: int) -> int:
+    """How many blocks fit in a multiprocessor's shared memory, on a card where one may ask for `limit` bytes."""
+    return (limit + RESERVED_BYTES) // (block_bytes + RESERVED_BYTES)
 
 
 # By the bytes of an element of K and of V, then by the largest (head_dim, value_dim) that the tiles serve.
