@@ -1,67 +1,42 @@
-"""A covering set of CUDA variants compiles with no GPU, keeps its products asynchronous and its tiles in registers.
+"""A covering set of Hopper's variants compiles with no GPU, keeps its products asynchronous and its tiles in registers.
 
 Each test is one ninja build, as `python -m torch_attn_ops build` makes it.
 """
 
-import dataclasses
 import itertools
-import re
+from functools import partial
 
 import pytest
 import torch
 
-from torch_attn_ops import explain, kvcache
+from torch_attn_ops.backends.cuda.forward_variants import Forward, MaskKind, forward_variant
 from torch_attn_ops.backends.cuda.variants import (
     Append,
     Backward,
-    Forward,
-    MaskKind,
     Probe,
     Summarize,
     backward_variants,
     decode_variant,
-    forward_variant,
     quantize_variant,
     staging_variant,
 )
 from torch_attn_ops.jit import build, nvrtc
 from torch_attn_ops.meta.staging import Staging
 
-from .cases import dense_call
+from .cuda_variants import ALIBI, E4M3, FP8_CACHE, QV, cache_call_of, call_of, forward_on, is_quiet
 
 pytest.importorskip("cuda.bindings")
 
-E4M3 = {"dtype": torch.float8_e4m3fn}
-FP8_CACHE = {"cache_dtype": torch.float8_e4m3fn}
-QV = {"options": frozenset({"qv"})}
-ALIBI = {"options": frozenset({"alibi_slopes"})}
-
-
-def call_of(precision, dim, value_dim=None, **changes):
-    q = torch.empty(1, 1, 1, dim, dtype=torch.bfloat16)
-    return dataclasses.replace(dense_call(q, q, precision), value_dim=value_dim or dim, **changes)
-
-
-def cache_call_of(dim, value_dim=None, **changes):
-    q = torch.empty(1, 1, 1, dim, dtype=torch.bfloat16)
-    call = explain(kvcache, q, q, q, torch.zeros(1, dtype=torch.int32)).call
-    return dataclasses.replace(call, value_dim=value_dim or dim, **changes)
-
-
-def forward(precision, *dims, mask=None, with_remainder=False, **changes):
-    return forward_variant(call_of(precision, *dims, **changes), mask or MaskKind(), with_remainder)
+forward = partial(forward_on, 90)
 
 
 def is_clean(variant, log):
-    spills = [int(size) for size in re.findall(r"(\d+) bytes spill stores", log)]
     has_roles = isinstance(variant, (Forward, Backward))
     # With fewer registers, the warpgroups would wait for ever for those that they ask for.
     registers = 128 if isinstance(variant, Forward) and variant.groups == 3 else 168
     return (
-        "warning" not in log
+        is_quiet(log)
         and "Performance Loss" not in log  # wgmma was serialized, or setmaxnreg ignored
-        and len(spills) == log.count("Compiling entry function")
-        and max(spills) <= 16
         and (not has_roles or f"Used {registers} registers" in log)
     )
 
@@ -117,13 +92,13 @@ def test_everything_at_once(assert_compile_cleanly):
 def test_quantize(assert_compile_cleanly):
     with_norm_and_rotary = torch.device("cpu"), torch.bfloat16, 1, 1, 1, 128, 1e-6, 64
     assert_compile_cleanly(
-        quantize_variant(call_of("int8", 64, dtype=torch.float16), shares=False),
-        quantize_variant(call_of("int8_fp8", 128), shares=False),
-        quantize_variant(call_of("int8_fp8", 128), shares=True),
-        quantize_variant(call_of("fp8", 192, 256, layout="packed"), shares=False),
-        quantize_variant(call_of("fp8", 128, **E4M3), shares=False),
-        staging_variant(Staging("q", *with_norm_and_rotary, True, "cuda"), shares=False),
-        staging_variant(Staging("k", *with_norm_and_rotary, False, "cuda"), shares=False),
+        quantize_variant(call_of("int8", 64, dtype=torch.float16), 90, shares=False),
+        quantize_variant(call_of("int8_fp8", 128), 90, shares=False),
+        quantize_variant(call_of("int8_fp8", 128), 90, shares=True),
+        quantize_variant(call_of("fp8", 192, 256, layout="packed"), 90, shares=False),
+        quantize_variant(call_of("fp8", 128, **E4M3), 90, shares=False),
+        staging_variant(Staging("q", *with_norm_and_rotary, True, "cuda"), 90, shares=False),
+        staging_variant(Staging("k", *with_norm_and_rotary, False, "cuda"), 90, shares=False),
     )
 
 
@@ -139,12 +114,12 @@ def test_decoding(assert_compile_cleanly):
         cache_call_of(576, 512, heads=128),
         cache_call_of(576, heads=128, **QV),
     ]
-    assert_compile_cleanly(*map(decode_variant, calls))
+    assert_compile_cleanly(*(decode_variant(call, 90) for call in calls))
 
 
 def test_the_forward_loop_over_a_cache(assert_compile_cleanly):
     calls = cache_call_of(128), cache_call_of(128, layout="packed", **FP8_CACHE), cache_call_of(256)
-    assert_compile_cleanly(*(forward_variant(call, MaskKind()) for call in calls))
+    assert_compile_cleanly(*(forward_variant(call, 90, MaskKind()) for call in calls))
 
 
 def test_appending(assert_compile_cleanly):
@@ -167,6 +142,6 @@ def test_the_backward(assert_compile_cleanly):
     assert_compile_cleanly(*itertools.chain(*pairs))
 
 
-@pytest.mark.parametrize("arch", [75, 80, 89, 90])
+@pytest.mark.parametrize("arch", [75, 90, 103])
 def test_the_probe_compiles_for_cards_that_have_no_kernel_too(arch):
     assert b"attn_probe" in nvrtc.compile_program(Probe().program(arch)).cubin

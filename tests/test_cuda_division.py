@@ -9,7 +9,7 @@ import torch
 import torch_attn_ops as attn
 from torch_attn_ops.backends.cuda import attention, schedule
 from torch_attn_ops.backends.cuda.division import Cuts, Division, divide
-from torch_attn_ops.backends.cuda.variants import MaskKind, forward_variant
+from torch_attn_ops.backends.cuda.forward_variants import MaskKind, forward_variant
 from torch_attn_ops.cli.shapes import parse
 from torch_attn_ops.meta.device import Capabilities
 
@@ -46,7 +46,7 @@ def call_of(shape, **changes):
 
 def division_of(shape, **changes):
     call = call_of(shape, **changes)
-    return divide(call, forward_variant(call, MaskKind()), BLOCKS, cached_keys=32768)
+    return divide(call, forward_variant(call, 90, MaskKind()), BLOCKS, cached_keys=32768)
 
 
 def test_the_division_suits_the_shape():
@@ -64,7 +64,7 @@ def test_the_division_suits_the_shape():
 def test_heads_share_a_section_only_if_their_tiles_differ():
     def section_heads(shape):
         call, card = call_of(shape), Capabilities(torch.device("cpu"), "H100", 90, BLOCKS, 0, 50 << 20, None, None)
-        return schedule.schedule(call, card, forward_variant(call, MaskKind()))[0].section_heads
+        return schedule.schedule(call, card, forward_variant(call, 90, MaskKind()))[0].section_heads
 
     assert (section_heads("32,8,256,128"), section_heads("32,8/2,384,128")) == (1, 4)
     assert section_heads("32,8,256,128,causal") == section_heads("32,8,320x256,128") > 100
