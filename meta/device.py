@@ -15,6 +15,7 @@ SHARED_MEMORY: dict[int, int] = {
     100: 227 * 1024,
     120: 99 * 1024,
 }
+EMULATING_FP8 = (100,)  # whose mma.sync widens FP8 operands to fp16, in registers
 
 
 def parse_arch(word: str) -> int | None:

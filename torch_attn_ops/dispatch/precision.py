@@ -4,7 +4,7 @@ import functools
 from typing import NamedTuple
 
 from ..meta.call import BACKENDS, Call
-from ..meta.device import Capabilities
+from ..meta.device import EMULATING_FP8, Capabilities
 
 
 class Work(NamedTuple):
@@ -36,7 +36,6 @@ _WINS_FROM = {
         range(193, 257): {"int8": Work(16_000, 16_000, 5e11)},
     },
 }
-_EMULATES_FP8 = (100,)  # where FP8 mma.sync compiles to conversions and fp16 instructions
 # With these the work on each score sets the pace, and faster products gain little or nothing.
 _SCORE_BOUND = frozenset({"softcap", "alibi_slopes", "dropout_p"})
 
@@ -47,7 +46,7 @@ def fastest_precision(call: Call, backend: str, device: Capabilities) -> str:
     if call.dense_bias or call.options & _SCORE_BOUND:
         return "exact"
     family = backend if backend != "cuda" else "wgmma" if device.arch == 90 else "mma.sync"
-    has_fp8 = device.fp8 and not (family == "mma.sync" and device.arch in _EMULATES_FP8)
+    has_fp8 = device.fp8 and not (family == "mma.sync" and device.arch in EMULATING_FP8)
     rows = (row for dims, row in _WINS_FROM.get(family, {}).items() if call.head_dim in dims and call.value_dim in dims)
     work = _work(call)
     for precision, least in next(rows, {}).items():

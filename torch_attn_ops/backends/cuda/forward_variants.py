@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from ...meta.cache import CacheCall
 from ...meta.call import Call
+from ...meta.device import EMULATING_FP8
 from ...meta.quantized import stored_width
-from .sm80_tiles import EMULATING_FP8, GEFORCE, sm80_tiles
+from .sm80_tiles import GEFORCE, sm80_tiles
 from .tiles import GROUP_ROWS, HOPPER, SHARED_BYTES, Operands, forward_tiles, tile_dim
 from .variants import DTYPES, Dtype, Variant, bytes_of, code_type, dims_label
 

@@ -7,7 +7,6 @@ from ...meta.device import SHARED_MEMORY
 from .tiles import GROUP_ROWS, Operands, resident_blocks, tile_bytes
 
 GEFORCE = (86, 89, 120)  # whose tensor cores sum twice as fast in fp16 as in fp32
-EMULATING_FP8 = (100,)  # whose mma.sync widens FP8 operands to fp16, in registers
 _GROUPS = 2
 _QUERIES = _GROUPS * GROUP_ROWS
 _FEW_REGISTERS = 176  # for a thread's sums, scores and queries together, that leave enough for the rest
