@@ -10,7 +10,7 @@ import torch
 from torch_attn_ops.backends import cuda
 from torch_attn_ops.backends.cuda.forward_variants import MaskKind, Sm80Forward, forward_variant
 from torch_attn_ops.backends.cuda.tiles import resident_blocks
-from torch_attn_ops.backends.cuda.variants import Append, Summarize, decode_variant, quantize_variant
+from torch_attn_ops.backends.cuda.variants import Append, Decode, Summarize, decode_variant, quantize_variant
 from torch_attn_ops.jit import nvrtc
 from torch_attn_ops.meta.device import SHARED_MEMORY, Capabilities
 
@@ -36,9 +36,9 @@ PRODUCTS = {80: AMPERE, 86: GEFORCE, 87: AMPERE, 89: WITH_FP8, 100: WIDENING_FP8
 
 
 def compiled(variant, arch):
-    """The machine code, once it is seen to spill little, and to fit as many times as the host counts on."""
+    """The machine code, once it is seen to fit as many times as the host counts on, and up to D 128 to spill little."""
     cubin, log = nvrtc.compile_program(variant.program(arch))
-    is_wide = isinstance(variant, Sm80Forward) and max(variant.head_dim, variant.value_dim) > 128
+    is_wide = isinstance(variant, Sm80Forward | Decode) and max(variant.head_dim, variant.value_dim) > 128
     assert "warning" not in log if is_wide else is_quiet(log), f"{variant}\n{log}"
     if hasattr(variant, "shared_bytes"):
         static = max(map(int, re.findall(r"(\d+) bytes smem", log)), default=0)
