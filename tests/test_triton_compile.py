@@ -11,7 +11,7 @@ import pytest
 pytest.importorskip("triton")
 
 # The most that a block may ask for, in KB, from the CUDA programming guide's table of compute capabilities.
-SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+SHARED_MEMORY = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 
 # Each precision's largest tiles on the cards with least shared memory, and Hopper's. Then every option, and the
 # variants that come nearest to a card's limit: the interpreter accepts much that the compiler does not.
@@ -21,6 +21,7 @@ VARIANTS = [
     (86, "int8", 128, "bfloat16"),
     (86, "exact", [576, 7], "float16", "negative key_bias"),
     (86, "exact", 128, "float32", "bias"),
+    (87, "exact", 256, "float16", "bias"),
     (89, "int8_fp8", 128, "bfloat16"),
     (89, "int8_fp8", 128, "float32", "negative"),
     (90, "exact", 128, "bfloat16"),
