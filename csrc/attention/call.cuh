@@ -33,6 +33,7 @@ struct Features {
   static constexpr bool CUTS = HOPPER && !C::packed && !CACHE;
   static constexpr bool DESCALES = C::query_type == Dtype::e4m3 || C::cache_type == Dtype::e4m3;
   static constexpr bool STAGED_QUERIES = C::query_type == Dtype::int8;
+  static constexpr int QUERY_STEPS = C::head_dim * bytes_of(C::score_type) / 32;
   static constexpr int MASK_BAND_ROWS = C::key_mask ? 1 : 16;
   static constexpr int MASK_BAND_BYTES = C::mask_copy_bytes ? MASK_BAND_ROWS * C::keys * bytes_of(C::mask_type) : 1;
 };

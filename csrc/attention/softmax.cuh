@@ -66,7 +66,7 @@ struct Softmax {
     }
   }
 
-  // FP8 weights that nothing has summed yet are cleared four at a time.
+  // FP8 weights that nothing has summed yet are cleared four at a time. Other holes go before the weights are made.
   static constexpr bool LEAVES_HOLES = !SUMS && !UNROUNDED;
   static DEVICE void clear_holes(u32 (&words)[WEIGHT_WORDS], const u32 (&shown)[2]) {
     UNROLL for (int w = 0; w < WEIGHT_WORDS; ++w) words[w] &= bytes_from_bits(shown[w % 2] >> w / 2 * 4);
@@ -81,7 +81,6 @@ struct Softmax {
   }
 
  private:
-  static constexpr bool ADDS = !LEAVES_HOLES;  // so holes have to be cleared before the weights are made
   static constexpr float REACH = 80;  // fp32 holds the factor that takes a weight of 2^REACH down to 2^SHIFT
 
   // A weight is 2^(held * slope + offset), where `held` is what a register of the tile reads as.
@@ -111,7 +110,7 @@ struct Softmax {
       best[r] = largest(tile, r);
       unusual |= outgrows_top(r) | (fabsf(top[r]) >= LARGE);
       // Only a positive slope takes a product of -inf to a weight of zero.
-      if (ADDS) general |= holes & (mask.shown[r] != 0) & !(slope[r] > 0);
+      if (!LEAVES_HOLES) general |= holes & (mask.shown[r] != 0) & !(slope[r] > 0);
     }
     if (__builtin_expect(any_lane(unusual | general), false)) {
       const float earlier[2] = {top[0], top[1]};
@@ -140,13 +139,13 @@ struct Softmax {
       }
       decay_from(earlier, rescale);
     }
-    if (ADDS && holes) {
+    if (!LEAVES_HOLES && holes) {
       hide<MINUS_INFINITY>(tile, mask.shown);
       UNROLL for (int r = 0; r < 2; ++r) {
         if (mask.shown[r] == 0) slope[r] = 1, offset[r] = -infinity();
       }
     }
-    return !ADDS && holes;
+    return LEAVES_HOLES && holes;
   }
 
   DEVICE void exponentiate(u32 (&tile)[SCORES], const Exponent& exponent, float (&sums)[2]) {

@@ -14,4 +14,11 @@ struct alignas(1024) Tile {
     constexpr u32 PIECES = SPAN / 16;
     return &panels[piece / PIECES][row][16 * (piece % PIECES ^ row * SPAN / 128 % PIECES)];
   }
+
+  // A lane's address, to load two pieces of 16 rows: the first piece's rows, in two halves, then the second's.
+  DEVICE char* square(int row, int first, u32 lane) { return piece(row + lane % 16, first + lane / 16); }
+  // The same with the first eight rows of both pieces first, which is how a product takes keys.
+  DEVICE char* key_square(int row, int first, u32 lane) {
+    return piece(row + lane / 16 * 8 + lane % 8, first + lane / 8 % 2);
+  }
 };

@@ -6,16 +6,14 @@
 #include "cache/pieces.cuh"
 #include "ptx/mma.cuh"
 
-// Two pieces of 16 rows: the first piece's rows, in two halves, and then the second's.
 template <bool TRANSPOSED = false, class Tile>
 DEVICE void load_square(u32 (&m)[4], Tile& tile, int row, int piece, u32 lane) {
-  load_matrices<TRANSPOSED>(m, shared_address(tile.piece(row + lane % 16, piece + lane / 16)));
+  load_matrices<TRANSPOSED>(m, shared_address(tile.square(row, piece, lane)));
 }
 
-// The same with the first eight rows of both pieces first, which is how a product takes keys.
 template <class Tile>
 DEVICE void load_keys(u32 (&m)[4], Tile& tile, int row, int piece, u32 lane) {
-  load_matrices(m, shared_address(tile.piece(row + lane / 16 * 8 + lane % 8, piece + lane / 8 % 2)));
+  load_matrices(m, shared_address(tile.key_square(row, piece, lane)));
 }
 
 DEVICE void multiply(float* c, const u32 (&a)[4], u32 b0, u32 b1) {

@@ -14,8 +14,8 @@ struct Attention {
   using Shared = Storage<C>;
   using Sums = Accumulator<C>;
   static constexpr int ROWS = Shared::WARP_ROWS;
-  // The weights need the scales of a single stage's values. Otherwise those have until after the softmax to arrive.
-  static constexpr bool VALUES_EARLY = C::values_early;
+  // Weights for fp16 sums may need the scales of a single stage's values. Others let those arrive after the softmax.
+  static constexpr bool VALUES_EARLY = C::fp16_sums;
   static_assert(!C::hasty);
 
   const ForwardParams& p;

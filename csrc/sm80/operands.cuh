@@ -10,7 +10,7 @@ struct OperandLoader {
   u32 first;
 
   DEVICE explicit OperandLoader(Tile& tile, u32 l = lane())
-      : first(shared_address(TRANSPOSED ? tile.piece(l % 16, l / 16) : tile.piece(l / 16 * 8 + l % 8, l / 8 % 2))) {}
+      : first(shared_address(TRANSPOSED ? tile.square(0, 0, l) : tile.key_square(0, 0, l))) {}
 
   DEVICE void operator()(u32 (&m)[4], int row, int byte) const {
     const int offset = row * Tile::SPAN + byte / Tile::SPAN * sizeof(Tile::panels[0]);

@@ -18,7 +18,6 @@ template <class C>
 struct Storage : Features<C> {
   using Features<C>::FP8_VALUES;
   static constexpr int WARP_ROWS = 16 * C::bands, WARPS = C::groups * GROUP_ROWS / WARP_ROWS, THREADS = 32 * WARPS;
-  static constexpr int QUERY_STEPS = C::head_dim * bytes_of(C::score_type) / 32;
   // bf16 values have to become fp16 before they can be summed in it. Each key gets a scale.
   static constexpr bool SCALED_VALUES = C::fp16_sums && C::value_type == Dtype::bf16;
 
@@ -29,7 +28,8 @@ struct Storage : Features<C> {
 
   Keys keys[C::stages];
   Values values[C::stages];
-  uint4 queries[C::queries_in_registers ? 1 : C::bands * QUERY_STEPS * THREADS];  // each thread's own A fragments
+  // Each thread's own A fragments.
+  uint4 queries[C::queries_in_registers ? 1 : C::bands * Features<C>::QUERY_STEPS * THREADS];
   alignas(16) char mask_rows[WARPS * C::bands][Features<C>::MASK_BAND_BYTES];
   alignas(16) float value_scales[C::stages][SCALED_VALUES ? C::keys : 1];
   QueryNotes notes[C::quantized_keys ? C::groups * GROUP_ROWS / 2 : 1];

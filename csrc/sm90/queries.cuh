@@ -7,7 +7,7 @@
 template <class C>
 struct Queries {
   using Shared = Storage<C>;
-  static constexpr int STEPS = C::head_dim * bytes_of(C::score_type) / 32;
+  static constexpr int STEPS = Shared::QUERY_STEPS;
   static constexpr bool PRESET = Shared::INTEGER_SCORES;
 
   typename Shared::Queries& tile;

@@ -94,7 +94,6 @@ class Sm80Forward(TiledForward):
     bands: int
     blocks: int
     fp16_sums: bool  # of each tile's values
-    values_early: bool  # a single stage's are awaited before the softmax, and not after it
 
 
 def forward_variant(call: Call, arch: int, mask: MaskKind, with_remainder: bool = False) -> Sm90Forward | Sm80Forward:
@@ -143,7 +142,7 @@ def _for_sm80(work: Forward, arch: int) -> Sm80Forward:
     crowded = work.has_terms or work.mask_type != "none" or widens
     tiles, fields = _fitted(work, lambda size: sm80_tiles(arch, work.operands, size, work.key_mask, crowded))
     fp16_sums = work.value_type == "e4m3" or (work.score_type == "int8" and arch in GEFORCE)
-    return Sm80Forward(**fields, **tiles._asdict(), hasty=False, fp16_sums=fp16_sums, values_early=fp16_sums)
+    return Sm80Forward(**fields, **tiles._asdict(), hasty=False, fp16_sums=fp16_sums)
 
 
 def _fitted(work: Forward, choose: Callable[[int], _Tiles | None]) -> tuple[_Tiles, dict[str, Any]]:
