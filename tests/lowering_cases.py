@@ -143,7 +143,7 @@ CASES = {
     "written": (written, written_inputs),
     "paged": (paged, paged_inputs),
 }
-IN_FP8 = ("masked", "packed", "staged")  # the cases that multiply in it
+IN_FP8 = ("masked", "packed", "staged", "paged")  # the cases that give a kernel a tensor of it
 
 
 class Program(torch.nn.Module):

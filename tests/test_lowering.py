@@ -1,5 +1,6 @@
 """`lower_to_triton`: a lowered program computes what the Triton back end does, and its package needs only torch."""
 
+import dataclasses
 import json
 import subprocess
 import sys
@@ -143,7 +144,7 @@ def test_what_cannot_be_lowered_is_refused(device):
     with pytest.raises(ValueError, match="float64 is not supported"):
         lower_to_triton(export(torch_attn_ops.flash, q.double(), k.double(), v.double()))
     with pytest.raises(ValueError, match=r"_cache_append.* cannot be lowered.* once run_decompositions"):
-        lower_to_triton(exported("paged", device, dynamic=False).run_decompositions())
+        lower_to_triton(exported("flat", device, dynamic=False).run_decompositions())
 
 
 def test_a_branch_on_a_dynamic_size_is_refused(device, monkeypatch):
@@ -160,6 +161,14 @@ def test_a_size_that_pytorch_makes_static_is_refused(device, monkeypatch):
     monkeypatch.setattr(torch.export.ExportedProgram, "run_decompositions", decompose)
     with pytest.raises(ValueError, match=r"PyTorch made inputs_0\.shape\[0\].* static"):
         lower_to_triton(exported("far", device))
+
+
+def test_an_fp8_cache_is_refused_below_sm89(device, monkeypatch):
+    program = exported("paged", device)
+    ampere = dataclasses.replace(torch_attn_ops.probe(device), arch=80)
+    monkeypatch.setattr("torch_attn_ops.dispatch.probe", lambda device: ampere)
+    with pytest.raises(ValueError, match="an FP8 cache cannot be lowered for sm80"):
+        lower_to_triton(program)
 
 
 def test_a_program_on_the_cpu_is_told_to_move(monkeypatch):
