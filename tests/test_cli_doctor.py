@@ -42,7 +42,7 @@ def test_doctor_gives_the_true_reasons_on_a_broken_set_up(tmp_path):
     assert re.search("Triton: not working: .*this triton is damaged", output)
     assert re.search("kernel cache: .*, not writable", output)
     assert verdicts(output, "cuda") == verdicts(output, "triton") == ["refused"] * 4
-    assert verdicts(output, "torch") == ["works"] * 4
+    assert verdicts(output, "torch") == ["works"] * 2 + ["works" if is_offered("fp8") else "refused"] * 2
 
 
 def test_doctor_fails_on_a_wrong_result_a_crash_and_a_bad_setting(monkeypatch):
