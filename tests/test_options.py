@@ -80,6 +80,15 @@ def test_window_edges_near_those_of_tiles(backend, precision, device, q_len, k_l
             check_keys_seen(*inputs, backend, precision, window_size=(right, left), align=align)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_a_window_with_tiles_on_its_left_edge_alone(backend, precision, device, dim):
+    """ptxas 12.8 has made code for the left edge that worked only after a tile on the right one."""
+    inputs = random_qkv(device, 640, 640, dim)
+    check(*inputs, backend, precision, window_size=(150, -1))
+    check_keys_seen(*inputs, backend, precision, window_size=(150, -1))
+
+
 @each_size
 @pytest.mark.parametrize(
     "options",

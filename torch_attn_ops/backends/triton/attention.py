@@ -133,33 +133,36 @@ def _visit_keys(inputs: Inputs, place: Place, queries: Queries, config: Config) 
     """From the last tile to the first: after an attention sink at the start, FP8 would lose the small weights."""
     sums: Sums = no_sums(config)
     tiles = key_tiles(place.bounds, place.first_row, config.QUERIES, config.KEYS, config.LEFT)
-    sums = _visit_edge(sums, inputs, place, queries, tiles.end_whole, tiles.end, config)
-    # Each test leaves no path past its loop to the loop's final wait, for which ptxas would serialize the products.
-    if inputs.mask is None:
-        if tiles.end_whole > tiles.first_whole:
-            for index in range(tiles.end_whole - tiles.first_whole):
-                sums = step(sums, inputs, place, queries, tiles.end_whole - 1 - index, None, config, EDGE=False)
-    else:
-        listing = list_of(inputs.mask, place.head, place.first_row // config.QUERIES)
-        first, end = listed_before(listing, tiles.first_whole), listed_before(listing, tiles.end_whole)
-        if end > first:
-            entry = listed_tile(listing, end - 1)
-            for index in range(end - first):
-                # Loaded a step early, an entry does not use up one of the stages by which K and V run ahead.
-                following = listed_tile(listing, end - 2 - index)
-                sums = step(sums, inputs, place, queries, entry >> 1, (entry & 1) != 0, config, EDGE=False)
-                entry = following
-    if config.LEFT:
-        sums = _visit_edge(sums, inputs, place, queries, tiles.first, tiles.first_whole, config)
+    # Both edges share one loop. Given two alike, ptxas 12.8 lets one use matrix descriptors that only the other sets.
+    sides = 1 + (tiles.first_whole > tiles.first).to(tl.int32) if config.LEFT else 1
+    first, end, end_whole = tiles.end_whole, tiles.end, tiles.end_whole
+    for _ in tl.range(sides, disable_licm=True):
+        for index in tl.range(end - first, num_stages=1):
+            sums = step(sums, inputs, place, queries, end - 1 - index, None, config, EDGE=True)
+        sums = _visit_whole(sums, inputs, place, queries, tiles.first_whole, end_whole, config)
+        first, end, end_whole = tiles.first, tiles.first_whole, tiles.first_whole
     return sums
 
 
 @triton.jit
-def _visit_edge(
+def _visit_whole(
     sums: Sums, inputs: Inputs, place: Place, queries: Queries, first: tl.tensor, end: tl.tensor, config: Config
 ) -> Sums:
-    for index in tl.range(end - first, num_stages=1):
-        sums = step(sums, inputs, place, queries, end - 1 - index, None, config, EDGE=True)
+    # Each test leaves no path past its loop to the loop's final wait, for which ptxas would serialize the products.
+    if inputs.mask is None:
+        if end > first:
+            for index in range(end - first):
+                sums = step(sums, inputs, place, queries, end - 1 - index, None, config, EDGE=False)
+    else:
+        listing = list_of(inputs.mask, place.head, place.first_row // config.QUERIES)
+        first_entry, end_entry = listed_before(listing, first), listed_before(listing, end)
+        if end_entry > first_entry:
+            entry = listed_tile(listing, end_entry - 1)
+            for index in range(end_entry - first_entry):
+                # Loaded a step early, an entry does not use up one of the stages by which K and V run ahead.
+                following = listed_tile(listing, end_entry - 2 - index)
+                sums = step(sums, inputs, place, queries, entry >> 1, (entry & 1) != 0, config, EDGE=False)
+                entry = following
     return sums
 
 

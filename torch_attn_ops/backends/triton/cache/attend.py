@@ -141,7 +141,7 @@ def attend(
 
     paging = Paging(table, table_stride, page_size, multiplier, shift)
     sums = no_sums(config)
-    if tiles.end > tiles.first:  # see `_visit_keys` in ../attention.py
+    if tiles.end > tiles.first:  # see `_visit_whole` in ../attention.py
         pages = _pages(paging, place, tiles.first, config.KEYS)
         for key_tile in range(tiles.first, tiles.end):
             # Loaded a step early, the ids do not use up one of the stages by which K and V run ahead.
