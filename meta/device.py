@@ -46,6 +46,11 @@ class Capabilities:
         return self.arch is not None and self.arch >= 89
 
     @property
+    def lacks_fp8(self) -> bool:
+        """Whether it is an NVIDIA GPU from before FP8. Other devices are left to emulate it."""
+        return self.arch is not None and not self.fp8
+
+    @property
     def standing_in(self) -> str:
         """What follows the card's name wherever it is printed. Empty for a card that is itself."""
         return "" if self.real_arch is None else f" (sm{self.real_arch} standing in for sm{self.arch})"

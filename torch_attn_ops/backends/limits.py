@@ -32,6 +32,4 @@ def form_refusals(staging: Staging, device: Capabilities) -> list[str]:
 
 
 def _without_fp8(what: str, device: Capabilities) -> list[str]:
-    if device.arch is None or device.fp8:
-        return []
-    return [f"{what} needs sm89 or newer, and the GPU is sm{device.arch}"]
+    return [f"{what} needs sm89 or newer, and the GPU is sm{device.arch}"] if device.lacks_fp8 else []

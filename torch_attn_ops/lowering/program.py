@@ -73,7 +73,7 @@ class _Lowering(private.TorchDispatchMode):
     def _locate(self, tensor: Tensor) -> tuple[Tensor, int]:
         buffer = self._buffers.get(private.storage_of(tensor), tensor)
         card = dispatch.probe(buffer.device)
-        if buffer.dtype == torch.float8_e4m3fn and card.arch is not None and not card.fp8:
+        if buffer.dtype == torch.float8_e4m3fn and card.lacks_fp8:
             raise ValueError(f"an FP8 cache cannot be lowered for sm{card.arch}, where Triton has no such type")
         offset: Any = tensor.storage_offset() - buffer.storage_offset() * buffer.itemsize // tensor.itemsize
         if surely(offset == example(offset)):

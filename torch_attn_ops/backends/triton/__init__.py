@@ -40,7 +40,7 @@ def backward(
 
 def staging_refusals(staging: Staging, device: Capabilities) -> list[str]:
     reasons = length_refusals(staging.tokens) + _shared_refusals(staging.dtype, device)
-    if staging.role == "v" and device.arch is not None and not device.fp8:
+    if staging.role == "v" and device.lacks_fp8:
         reasons.append(f"FP8 values need sm89 or newer, and the GPU is sm{device.arch}")
     return reasons
 
