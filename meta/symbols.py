@@ -12,6 +12,8 @@ from typing import Any, TypeVar, cast
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from ..private.sizes import hint
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 Value = TypeVar("Value", int, bool)
 
@@ -59,7 +61,7 @@ def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
 
 def example(value: Value) -> Value:
     """Its value for the inputs that are being traced, or 0 if it depends on data. Only for choices of speed."""
-    return value if isinstance(value, int) else value.node.hint or 0
+    return value if isinstance(value, int) else cast(Value, hint(value) or 0)
 
 
 def least(*sizes: int) -> int:

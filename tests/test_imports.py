@@ -17,7 +17,8 @@ LAYERS = [
     ["backends.cuda", "backends.triton", "backends.torch"],
     ["backends"],
     ["jit"],
-    ["meta", "__version__"],
+    ["meta"],
+    ["private", "__version__"],
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
 

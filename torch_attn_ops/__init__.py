@@ -22,7 +22,7 @@ from .ops import (
     sage_staged_out,
     sage_with_lse,
 )
-from .ops.private import tag_compile_caches as _tag_compile_caches
+from .private.compiler import tag_compile_caches as _tag_compile_caches
 
 __version__ = "0.1.0"
 __all__ = [

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import ops
 from ..backends.masks import compact
-from ..ops.private_modes import function_modes
+from ..private.modes import function_modes
 
 Inputs = Tensor | list[Tensor]
 

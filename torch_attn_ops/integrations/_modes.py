@@ -10,15 +10,16 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from ..ops import private_modes
-from ..ops.private import hide_from_dynamo
 from ..ops.public import PUBLIC
+from ..private.compiler import hide_from_dynamo, run_while_tracing
+from ..private.dispatcher import OP_TYPES
+from ..private.modes import function_modes, run_under, traceable_under, without_torch_function_check, wrap_recomputation
 from ._route import attend
 from ._sdpa_arguments import translate
 
 SDPA = functional.scaled_dot_product_attention
 _MULTI_HEAD = functional.multi_head_attention_forward
-_multi_head = private_modes.without_torch_function_check(_MULTI_HEAD)
+_multi_head = without_torch_function_check(_MULTI_HEAD)
 _fast_path_setting = torch.backends.mha.get_fastpath_enabled
 _NAMES = {
     op: public.function.__name__
@@ -43,15 +44,15 @@ class AttentionMode(TorchFunctionMode):
         if func is SDPA:
             return self.sdpa(args, kwargs)
         if func is _MULTI_HEAD:
-            return private_modes.run_under(self, _multi_head, *args, **kwargs)
+            return run_under(self, _multi_head, *args, **kwargs)
         if is_dynamo_compiling():
-            func, args = private_modes.traceable_under(self, func, args)
+            func, args = traceable_under(self, func, args)
         return self.other(func, args, kwargs)
 
     def sdpa(self, args: Any, kwargs: dict[str, Any]) -> Any:
         for mode in active_modes()[::-1]:
             if isinstance(mode, Override):
-                return private_modes.run_under(self, mode.sdpa, args, kwargs)
+                return run_under(self, mode.sdpa, args, kwargs)
         return self.other(SDPA, args, kwargs)
 
     def other(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -89,7 +90,7 @@ class Exact(AttentionMode):
 
 def op_name(func: Any) -> str | None:
     """Which of our attention ops this is, if any."""
-    return _NAMES.get(func) if isinstance(func, private_modes.OP_TYPES) else None
+    return _NAMES.get(func) if isinstance(func, OP_TYPES) else None
 
 
 def comes_quantized(name: str, q: Tensor) -> bool:
@@ -97,25 +98,25 @@ def comes_quantized(name: str, q: Tensor) -> bool:
 
 
 def active_modes() -> list[AttentionMode]:
-    return [mode for mode in private_modes.function_modes() if isinstance(mode, AttentionMode)]
+    return [mode for mode in function_modes() if isinstance(mode, AttentionMode)]
 
 
 def is_kept_exact() -> bool:
     return any(isinstance(mode, Exact) for mode in active_modes())
 
 
-@private_modes.run_while_tracing
+@run_while_tracing
 def _has_untraced_modes() -> bool:
     """Strict export in newer releases of torch hides outer modes from Dynamo, and then runs its graph under them."""
     return bool(active_modes())
 
 
-@private_modes.run_while_tracing
+@run_while_tracing
 def _prepare_torch() -> None:
     """Two parts of PyTorch lose sight of modes. Outside ours, both go on as before."""
     if torch.backends.mha.get_fastpath_enabled is not _allows_fast_path:
         torch.backends.mha.get_fastpath_enabled = _allows_fast_path
-        private_modes.wrap_recomputation(_under_present_modes)
+        wrap_recomputation(_under_present_modes)
 
 
 def _allows_fast_path() -> bool:

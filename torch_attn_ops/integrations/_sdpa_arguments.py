@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..ops.private import jagged_like
+from ..private.tensors import jagged_like
 
 DECIDED = ("attn_mask", "dropout_p", "is_causal", "scale", "tensor_layout", "align", "cu_seqlens_q", "cu_seqlens_k")
 

@@ -1,6 +1,6 @@
 """An attention back end for diffusers' transformers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +10,8 @@ from torch.nn.functional import pad
 
 from .. import ops
 from ..ops.options import Fp8Options, SageOptions
+from ..private.diffusers import ranks_of, register_backend
+from ..private.python import add_member
 from . import context_parallel
 from ._hosts import require
 from ._route import attend, check_route
@@ -83,7 +85,7 @@ def _mask(mask: Any, query: Tensor, key: Tensor) -> Tensor | None:
 
 
 def _across_ranks(config: Any, op: str, query: Tensor, key: Tensor, value: Tensor, call: dict[str, Any]) -> Tensor:
-    group = _ranks_of(config)
+    group = ranks_of(config)
     runs_q, runs_k = [query.shape[1]] * group.size(), [key.shape[1]] * group.size()
     if config.ring_anything or config.ulysses_anything:  # only these allow runs of different lengths
         lengths: list[Any] = [None] * group.size()
@@ -109,37 +111,13 @@ def _whole_mask(mask: Tensor, runs: list[int], group: "dist.ProcessGroup") -> Te
     return torch.cat([part[..., :run] for part, run in zip(parts, runs, strict=True)], -1)
 
 
-# What follows rests on private parts of diffusers, and on the layout of an Enum: its back ends' names are a closed one.
-
-
-def _ranks_of(config: Any) -> Any:
-    """The group that a model's tokens are divided among, in its order."""
-    return config._flattened_mesh.get_group()
-
-
-class _EveryKeyword:
-    """The dispatcher drops each keyword that is not in a back end's set. With this for a set, none is."""
-
-    def __contains__(self, keyword: str) -> bool:
-        return True
-
-    def __iter__(self) -> Iterator[str]:
-        """What DIFFUSERS_ATTN_CHECKS does not warn of."""
-        ours = SageOptions.__annotations__ | Fp8Options.__annotations__
-        return iter(("query", "key", "value", "enable_gqa", "return_lse", "_parallel_config", *ours))
-
-
 def _add_backend(name: str, function: Callable[..., Any]) -> None:
     dispatch = require("diffusers.models.attention_dispatch")
-    names, registry = dispatch.AttentionBackendName, dispatch._AttentionBackendRegistry
+    names = dispatch.AttentionBackendName
     label = f"ATTN_OPS_{name.encode().hex()}"  # an identifier, whatever the name
     if label not in names.__members__:
         if any(member.value == name for member in names):
             raise ValueError(f"diffusers already has a back end named {name!r}; choose another name")
-        member: Any = str.__new__(names, name)
-        member._name_, member._value_ = label, name
-        setattr(names, label, member)  # an Enum refuses this once the label is in its map
-        names._member_map_[label] = names._value2member_map_[name] = member
-        names._member_names_.append(label)
-    registry.register(names(name), supports_context_parallel=True)(function)
-    registry._supported_arg_names[names(name)] = _EveryKeyword()
+        add_member(names, label, name)
+    options = SageOptions.__annotations__ | Fp8Options.__annotations__
+    register_backend(dispatch, names(name), function, ("query", "key", "value", "enable_gqa", "return_lse", *options))

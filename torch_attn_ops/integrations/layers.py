@@ -12,7 +12,7 @@ import torch
 from torch.nn import Module
 
 from ..meta.call import PRECISIONS
-from ..ops.private_modes import run_under
+from ..private.modes import run_under
 from ._modes import Exact, is_kept_exact
 from ._recorder import Recorder, Running
 from ._report import Report, Row, Shape

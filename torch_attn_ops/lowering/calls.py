@@ -22,7 +22,7 @@ from ..meta.staging import Staging
 from ..meta.staging_arguments import StagingArguments, describe_staging
 from ..meta.symbols import assuming, example, surely
 from ..ops import cache_inner, inner
-from .private import assert_when_run
+from ..private.sizes import assert_when_run, assume
 
 Job = TypeVar("Job", bound=Call | Staging | Rotary)
 
@@ -52,7 +52,7 @@ def _for_triton(call: Job) -> Job:
             changes[name] = example(size)
     for name in _COUNTS:
         if not example(size := getattr(call, name, 0)) and not surely(size == 0):  # it depends on data
-            torch._check(size > 0, lambda: "torch_attn_ops: a lowered call cannot be empty")
+            assume(size > 0, lambda: "torch_attn_ops: a lowered call cannot be empty")
     if isinstance(call, Call) and call.precision == "auto":
         sizes = {name: example(getattr(call, name)) for name in ("batch", "heads", "kv_heads", "q_len", "k_len")}
         typical = dataclasses.replace(call, window=tuple(map(example, call.window)), **sizes, **changes)  # type: ignore[arg-type]

@@ -11,21 +11,31 @@ from .. import dispatch
 from ..backends.triton.availability import device_fault
 from ..backends.triton.standalone import Standalone
 from ..meta.symbols import RECORDER, example, setting, surely
-from ..ops.private import export_as_general
-from . import private
+from ..private.compiler import keep_offsets_in_inductor
+from ..private.lowering import (
+    DispatchMode,
+    guards_on,
+    is_composite,
+    launch_on_copies,
+    overwrite,
+    present_value,
+    run_composite,
+    traced_tensors,
+    without_guards,
+)
+from ..private.sizes import export_as_general, trace_long_products
+from ..private.tensors import storage_of
 from .calls import LOWERED
 
 _ALLOCATIONS = torch.ops.aten.empty.memory_format, torch.ops.aten.new_empty.default
 
 
-class _Lowering(private.TorchDispatchMode):
+class _Lowering(DispatchMode):
     """Sees each op before the program is made functional.
 
     Kernels get whole buffers and offsets, never views. A view that was written would be copied back into its buffer,
     and for a KV cache that would cost more than the attention.
     """
-
-    supports_higher_order_operators = True
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -40,45 +50,45 @@ class _Lowering(private.TorchDispatchMode):
                 export_as_general(size)
         if op in LOWERED:
             results = self._lower(op, args)
-        elif _is_ours(op) and private.is_composite(op):
+        elif _is_ours(op) and is_composite(op):
             with self:
-                results = private.run_composite(op, *args, **(kwargs or {}))
+                results = run_composite(op, *args, **(kwargs or {}))
         else:
             results = op(*args, **(kwargs or {}))
         self._note(results, settled=op in _ALLOCATIONS)
         return results
 
     def _note(self, values: Any, settled: bool) -> None:
-        for tensor in private.traced_tensors(values):
+        for tensor in traced_tensors(values):
             # Triton has no pointer to complex numbers, so a real view of them counts as a buffer.
-            if not tensor.is_complex() and (storage := private.storage_of(tensor)) not in self._buffers:
+            if not tensor.is_complex() and (storage := storage_of(tensor)) not in self._buffers:
                 self._buffers[storage] = tensor
                 if settled:
                     self._settle(tensor)
 
     def _settle(self, buffer: Tensor) -> None:
-        value = private.present_value(buffer)
+        value = present_value(buffer)
         self._settled[id(value)] = value
 
     def _lower(self, op: Any, args: Sequence[Any]) -> Any:
-        guards = private.shape_env_of(args).guards
-        before = len(guards)
+        before = len(guards_on(args))
         with self, setting(RECORDER, self._record):
             results = LOWERED[op](*args)
-        if len(guards) > before:
-            conditions = " and ".join(str(guard.expr) for guard in guards[before:])
+        if added := guards_on(args)[before:]:
+            conditions = " and ".join(map(str, added))
             raise ValueError(f"{op} can be lowered only for sizes with {conditions}; export those sizes as static")
         return results
 
     def _locate(self, tensor: Tensor) -> tuple[Tensor, int]:
-        buffer = self._buffers.get(private.storage_of(tensor), tensor)
+        buffer = self._buffers.get(storage_of(tensor), tensor)
         card = dispatch.probe(buffer.device)
         if buffer.dtype == torch.float8_e4m3fn and card.lacks_fp8:
             raise ValueError(f"an FP8 cache cannot be lowered for sm{card.arch}, where Triton has no such type")
         offset: Any = tensor.storage_offset() - buffer.storage_offset() * buffer.itemsize // tensor.itemsize
         if surely(offset == example(offset)):
             return buffer, example(offset)
-        private.keep_offsets()
+        keep_offsets_in_inductor()
+        trace_long_products()
         return buffer, offset
 
     def _pinned(self, value: Any) -> Any:
@@ -86,16 +96,16 @@ class _Lowering(private.TorchDispatchMode):
 
         A write gives a buffer a new value with strides of its own, and Inductor's trace may lay any result out anew.
         """
-        if not isinstance(value, Tensor) or id(private.present_value(value)) in self._settled:
+        if not isinstance(value, Tensor) or id(present_value(value)) in self._settled:
             return value
-        with private.shape_env_of(value).suppress_guards():  # they would only be about broadcasting
+        with without_guards(value):  # they would only be about broadcasting
             return value.new_empty_strided(value.shape, value.stride()).copy_(value)
 
     def _record(self, kernel: Any, programs: int, arguments: Sequence[Any], options: Mapping[str, int]) -> None:
         launch = Standalone(kernel, arguments, options, self._locate)
         pinned = {name: self._pinned(value) for name, value in launch.arguments.items()}
-        for name, result in private.launch_on_copies(launch.kernel, programs, pinned, launch.written).items():
-            private.overwrite(launch.arguments[name], result)
+        for name, result in launch_on_copies(launch.kernel, programs, pinned, launch.written).items():
+            overwrite(launch.arguments[name], result)
             self._settle(launch.arguments[name])
 
 

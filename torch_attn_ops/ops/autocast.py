@@ -11,9 +11,10 @@ from torch import Tensor
 
 from ..meta.checks import check_given
 from ..meta.overlap import check_overlap, named_tensors
+from ..private.dispatcher import without_key
 from .autograd import refuse_gradient
 from .library import implement
-from .private import traced_footprint, without_key
+from .views import traced_footprint
 
 # Given an op's positional arguments and its options, by name: all of the former, and any of the latter that change.
 Cast = Callable[[Mapping[str, Any], Mapping[str, Any]], dict[str, Any]]

@@ -12,18 +12,12 @@ from .. import dispatch
 from ..meta.arguments import Arguments, describe
 from ..meta.forms import describe_staged
 from ..meta.outputs import Gradients
+from ..private.autograd import Formula, any_requires_grad, below_autograd, in_forward_ad, recording
+from ..private.compiler import hide_from_dynamo
+from ..private.dispatcher import is_plain
 from . import inner
 from .library import implement
-from .private import (
-    Formula,
-    any_requires_grad,
-    below_autograd,
-    hide_from_dynamo,
-    in_forward_ad,
-    is_plain,
-    recording,
-    traced_footprint,
-)
+from .views import traced_footprint
 
 _DIFFERENTIABLE = [("q", "k", "v", *Arguments._fields).index(name) for name in Gradients._fields]  # _Attention's inputs
 _SEED = Arguments._fields.index("seed")

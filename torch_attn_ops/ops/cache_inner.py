@@ -17,10 +17,13 @@ from ..meta.cache_arguments import CacheArguments, by_name, describe_cache
 from ..meta.lengths import check_sequences
 from ..meta.outputs import as_results, empty_outputs
 from ..meta.overlap import check_caches, check_distinct
+from ..private.autograd import below_autograd
+from ..private.compiler import keep_offsets_in_inductor
+from ..private.sizes import trace_long_products
 from .autograd import needs_graph, without_gradient
 from .inner import opaque
 from .library import implement, schema_of
-from .private import below_autograd, footprint, keep_offsets_in_inductor, offset_base, trace_long_products
+from .views import footprint, offset_base
 
 
 def run_whole(inputs: Sequence[Tensor], options: Mapping[str, Any], with_lse: bool) -> tuple[Tensor, Tensor | None]:

@@ -18,10 +18,10 @@ from ..meta.cache_arguments import CacheArguments, describe_cache
 from ..meta.call import Call, whole_count
 from ..meta.device import is_capturing
 from ..meta.forms import describe_staged
+from ..private.compiler import PARTITIONERS, count_as_costly
 from . import cache_inner, inner
 from .late import when_imported
 from .library import named_arguments, picked
-from .private import count_as_costly
 
 Given = Mapping[str, Any]  # an op's arguments by name, without its trailing defaults
 
@@ -90,4 +90,4 @@ def _register(counter: ModuleType) -> None:
 
 
 when_imported("torch.utils.flop_counter", _register)  # which imports Triton
-when_imported("torch._functorch.partitioners", functools.partial(count_as_costly, _FORMULAS))
+when_imported(PARTITIONERS, functools.partial(count_as_costly, _FORMULAS))

@@ -27,9 +27,11 @@ from ..meta.outputs import (
 from ..meta.overlap import Footprint, check_overlap, named_tensors
 from ..meta.quantized import FORMS, key_blocks
 from ..meta.staging_arguments import StagingArguments, describe_staging
-from . import private
+from ..private.compiler import keep_offsets_in_inductor
+from ..private.sizes import export_as_general
 from .batching import attention_fold, register_vmap
 from .library import LIBRARY, define, implement, schema_of
+from .views import footprint, traced_footprint
 
 
 def opaque(name: str, schema: str, real: Callable[..., Any], traced: Callable[..., Any]) -> Any:
@@ -67,7 +69,7 @@ def check_destination(call: Call, tensors: Tensors, out: Tensor, locate: Callabl
 def _attend_into(call: Call, tensors: Tensors, out: Tensor, lse: Tensor | None) -> None:
     if call.options:
         check_lengths(call, tensors)
-    target = out.new_empty(out.shape) if check_destination(call, tensors, out, private.footprint) else out
+    target = out.new_empty(out.shape) if check_destination(call, tensors, out, footprint) else out
     dispatch.forward(call, tensors, target, lse)
     if target is not out:
         out.copy_(target)
@@ -76,9 +78,9 @@ def _attend_into(call: Call, tensors: Tensors, out: Tensor, lse: Tensor | None) 
 
 def _trace_into(call: Call, tensors: Tensors, out: Tensor) -> None:
     # The compiler may hand the real op a copy of out, so overlaps have to be found while tracing too.
-    check_destination(call, tensors, out, private.traced_footprint)
+    check_destination(call, tensors, out, traced_footprint)
     if isinstance(out.storage_offset(), torch.SymInt):
-        private.keep_offsets_in_inductor()
+        keep_offsets_in_inductor()
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, with_lse: bool, *values: Any) -> tuple[Tensor, Tensor]:
@@ -113,7 +115,7 @@ def run_quantize(x: Tensor, role: str, *values: Any) -> list[Tensor]:
 
 def _traced_quantize(x: Tensor, role: str, *values: Any) -> list[Tensor]:
     form = fake.quantize(x, role, *values)
-    private.export_as_general(key_blocks(form[-1].shape[2]))
+    export_as_general(key_blocks(form[-1].shape[2]))
     return form
 
 

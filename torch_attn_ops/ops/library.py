@@ -14,7 +14,8 @@ from ..meta.arguments import Arguments
 from ..meta.cache_arguments import CacheArguments
 from ..meta.rotary_arguments import RotaryArguments
 from ..meta.staging_arguments import StagingArguments
-from .private import hide_from_dynamo
+from ..private.compiler import hide_from_dynamo
+from ..private.dispatcher import argument_names
 
 LIBRARY = torch.library.Library("attn", "FRAGMENT")
 
@@ -47,7 +48,7 @@ def schema_of(names: Iterable[str]) -> str:
 
 def named_arguments(op: Any, args: Sequence[Any]) -> dict[str, Any]:
     """An op's positional arguments by name. The dispatcher leaves out trailing defaults, and so does this."""
-    return {argument.name: x for argument, x in zip(op._schema.arguments, args, strict=False)}
+    return dict(zip(argument_names(op), args, strict=False))
 
 
 def picked(kind: Any, given: Mapping[str, Any]) -> Any:

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from ..meta.outputs import Gradients
+from ..private.compiler import hide_from_dynamo
 from . import attention, cache, merging, rotary, staging  # noqa: F401  (they define the ops)
 from .late import when_imported
 from .library import LIBRARY
-from .private import hide_from_dynamo
 from .public import PUBLIC
 
 # For each result, the argument that it is laid out like.

@@ -15,8 +15,9 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from ..meta.arguments import Arguments, describe
 from ..meta.rotary_arguments import RotaryArguments, describe_rotary
+from ..private.compiler import tag_compile_caches
+from ..private.dispatcher import written_arguments
 from .library import named_arguments, picked
-from .private import tag_compile_caches
 from .sharding import seed_of_part
 
 Axis = Literal["batch", "heads"]
@@ -168,7 +169,7 @@ def run(op: Any, results: Sequence[str], args: Sequence[Any]) -> Any:
     """`results` names, for each result, the argument that it is laid out like. Plain options count as replicated."""
     given = named_arguments(op, args)
     tensors = {name: x for name, x in given.items() if isinstance(x, Tensor)}
-    written = [argument.name for argument in op._schema.arguments if argument.is_write]
+    written = written_arguments(op)
     _check(given, tensors)
     division = _Division(tensors, given.get("tensor_layout", "HND"), written)
     _keep_compiled_graphs_apart(division.mesh.get_rank())

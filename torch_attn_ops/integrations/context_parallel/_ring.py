@@ -18,7 +18,9 @@ from ...meta.outputs import Gradients, accumulator
 from ...ops.autograd import needs_graph, without_gradient
 from ...ops.inner import opaque
 from ...ops.library import implement
-from ...ops.private import Formula, below_autograd, group_named, hide_from_dynamo, recording
+from ...private.autograd import Formula, below_autograd, recording
+from ...private.compiler import hide_from_dynamo
+from ...private.handles import group_named
 from ._blocks import Blocks, shares_of, window_of
 from ._circuit import Circuit, Rows
 from ._runs import ARGUMENTS, describe_with

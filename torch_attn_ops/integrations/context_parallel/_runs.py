@@ -14,7 +14,8 @@ from ...meta.lengths import check_lengths
 from ...meta.outputs import Gradients
 from ...ops.inner import opaque
 from ...ops.library import schema_of
-from ...ops.private import group_named
+from ...private.handles import group_named
+from ...private.sizes import assume
 from ._transport import token_dimension
 
 ARGUMENTS = schema_of(Arguments._fields)
@@ -38,7 +39,7 @@ def survey(
     wanted = [name for name, x in inputs if x is not None and x.requires_grad and torch.is_grad_enabled()]
     runs = _survey(q, k, v, group.group_name, f"{method} with gradients for [{', '.join(wanted)}]", *arguments).tolist()
     for count in runs:
-        torch._check(count >= 0)
+        assume(count >= 0)
     return runs[0::2], runs[1::2]
 
 

@@ -13,8 +13,10 @@ from ...ops import inner
 from ...ops.attention import draw_seed
 from ...ops.autograd import needs_graph
 from ...ops.library import implement
-from ...ops.private import Formula, below_autograd, group_named, hide_from_dynamo, recording
 from ...ops.sharding import seed_of_part
+from ...private.autograd import Formula, below_autograd, recording
+from ...private.compiler import hide_from_dynamo
+from ...private.handles import group_named
 from ._transport import Share, collect, laid_out, spread, token_dimension, tokens_first
 
 Heads = tuple[int, int]  # start and stop

@@ -1,16 +1,13 @@
-"""The private PyTorch interfaces that torch function modes need in order to see all of a model's attention."""
+"""What torch function modes need in order to see all of a model's attention."""
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.utils.checkpoint
 from torch import Tensor
 
-T = TypeVar("T")
-
-OP_TYPES = (torch._ops.OpOverloadPacket, torch._ops.OpOverload)
 # By the class of a higher-order op, those of its arguments that are functions and may hold attention.
 _BODIES = {"TagActivationCheckpoint": (0,), "CondOp": (1, 2), "WhileLoopOp": (1,)}
 
@@ -28,12 +25,6 @@ def without_torch_function_check(function: Any) -> Callable[..., Any]:
     names = {name: value for name, value in function.__globals__.items() if name != "__name__"}
     names["has_torch_function"] = lambda tensors: False
     return type(function)(function.__code__, names, function.__name__, function.__defaults__)  # type: ignore[no-any-return]
-
-
-def run_while_tracing(function: Callable[[], T]) -> Callable[[], T]:
-    """Dynamo then calls the function and does not trace it. `assume_constant_result` does this, but imports Dynamo."""
-    vars(function)["_dynamo_marked_constant"] = True
-    return function
 
 
 def wrap_recomputation(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:

@@ -1,50 +1,41 @@
-"""The private PyTorch interfaces that only lowering needs. They are slow to import, so `ops.private` lacks them."""
+"""The inside of a trace that is being made functional. This is slow to import, and only lowering needs it."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table, triton_kernel_wrapper_functional
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.fx.node import map_aggregate
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..ops.private import keep_offsets_in_inductor, trace_long_products
+
+class DispatchMode(TorchDispatchMode):
+    """Its `__torch_dispatch__` sees every op, the higher-order ones too."""
+
+    supports_higher_order_operators = True
 
 
 def is_composite(op: Any) -> bool:
-    return bool(op.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd))
+    return bool(op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd))
 
 
 def run_composite(op: Any, *args: Any, **kwargs: Any) -> Any:
     """`op.decompose` would find the stand-in by which export keeps the op whole."""
-    return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    return op._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
 def traced_tensors(values: Any) -> list[Tensor]:
-    return [x for x in tree_leaves(values) if isinstance(x, FunctionalTensor) and not x.is_sparse]
-
-
-def storage_of(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
+    leaves: list[object] = []
+    map_aggregate(values, leaves.append)
+    return [x for x in leaves if isinstance(x, FunctionalTensor) and not x.is_sparse]
 
 
 def present_value(tensor: Tensor) -> Tensor:
     """What stands for the tensor in the functional graph. Each write to it, or to a view of it, makes another."""
     value: Tensor = tensor.from_functional() if isinstance(tensor, FunctionalTensor) else tensor
     return value
-
-
-def shape_env_of(values: Any) -> Any:
-    """What keeps the guards on these tensors' symbolic sizes."""
-    tensor: Any = traced_tensors(values)[0]
-    return tensor.from_functional().fake_mode.shape_env
-
-
-def assert_when_run(condition: Any, message: str) -> None:
-    with condition.node.shape_env.suppress_guards():
-        torch.ops.aten._assert_scalar.default(condition, message)
 
 
 def overwrite(tensor: Any, value: Any) -> None:
@@ -54,9 +45,20 @@ def overwrite(tensor: Any, value: Any) -> None:
     tensor.sync()
 
 
-def keep_offsets() -> None:
-    keep_offsets_in_inductor()
-    trace_long_products()
+def guards_on(values: Any) -> list[Any]:
+    """The conditions that the trace of these tensors has put on its symbolic sizes so far, oldest first."""
+    return [guard.expr for guard in _shape_env(values).guards]
+
+
+def without_guards(values: Any) -> AbstractContextManager[None]:
+    """Inside it, a branch on a symbolic size goes by the example and adds no condition."""
+    context: AbstractContextManager[None] = _shape_env(values).suppress_guards()
+    return context
+
+
+def _shape_env(values: Any) -> Any:
+    tensor: Any = traced_tensors(values)[0]
+    return tensor.from_functional().fake_mode.shape_env
 
 
 def launch_on_copies(kernel: Any, programs: int, arguments: dict[str, Any], written: list[str]) -> dict[str, Tensor]:
