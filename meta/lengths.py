@@ -3,16 +3,16 @@
 import torch
 from torch import Tensor
 
+from ..private.python import variable_reader
 from .cache import CacheCall, CacheTensors
 from .call import Call, Tensors
 from .device import is_capturing
 from .rotary import Rotary
 from .sequences import locate
 from .staging import Staging
-from .variables import reader
 
 CHECK_VARIABLE = "TORCH_ATTN_OPS_CHECK"
-_checking = reader(CHECK_VARIABLE)
+_checking = variable_reader(CHECK_VARIABLE)
 
 
 def check_lengths(call: Call, tensors: Tensors) -> None:

@@ -15,12 +15,12 @@ from ..meta.call import BACKENDS, Call
 from ..meta.device import Capabilities, is_capturing
 from ..meta.rotary import Rotary
 from ..meta.staging import Staging
-from ..meta.variables import reader
+from ..private.python import variable_reader
 from .precision import fastest_precision
 from .probe import probe
 
 BACKEND_VARIABLE = "TORCH_ATTN_OPS_BACKEND"
-_default_backend = reader(BACKEND_VARIABLE)
+_default_backend = variable_reader(BACKEND_VARIABLE)
 _UNALIGNED = "it would have to copy the caches, whose rows are not all contiguous and 16-byte aligned"
 _FOR_GRADIENTS = "the call needs gradients, so it runs where its backward does, and"
 

@@ -12,11 +12,12 @@ from ..meta.arguments import describe, positional
 from ..meta.call import Call
 from ..meta.checks import check_choice, check_given
 from ..meta.lengths import check_lengths
+from ..private.dispatcher import is_at_autograd, is_plain
 from . import inner
 from .autograd import differentiable_forward, refuse_gradient, refuse_slopes_gradient, wants_derivatives
 from .options import Fp8Options, Options, SageOptions
-from .private import is_at_autograd, is_plain, offset_base, traced_footprint
 from .public import Rehearsal, publish
+from .views import offset_base, traced_footprint
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

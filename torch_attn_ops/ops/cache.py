@@ -14,13 +14,15 @@ from ..meta.checks import check_given
 from ..meta.lengths import check_sequences
 from ..meta.overlap import check_caches
 from ..meta.symbols import surely
+from ..private.dispatcher import is_plain
+from ..private.tensors import hides_its_base
 from . import cache_inner
 from .attention import Function
 from .autocast import autocast_to_cache
 from .autograd import needs_graph, wants_derivatives
 from .options import CacheOptions
-from .private import hides_its_base, is_plain, traced_footprint
 from .public import publish
+from .views import traced_footprint
 
 
 def _checked(inputs: Sequence[Tensor], options: Mapping[str, Any]) -> tuple[CacheCall, CacheTensors]:

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ..dispatch import Choice, check_backward, choose
 from ..meta.call import Call
-from .private import any_requires_grad, check_types
+from ..private.autograd import any_requires_grad
+from ..private.dispatcher import check_types
 from .public import PUBLIC
 from .staging import listed
 

@@ -11,12 +11,14 @@ from ..meta.checks import check_given
 from ..meta.lengths import check_packing
 from ..meta.rotary import Rotary
 from ..meta.rotary_arguments import RotaryArguments, describe_rotary
+from ..private.autograd import Formula, below_autograd, recording
+from ..private.compiler import hide_from_dynamo
+from ..private.dispatcher import is_plain
 from .autograd import needs_graph, wants_derivatives
 from .batching import register_vmap, rotary_fold
 from .inner import opaque
 from .library import implement, schema_of
 from .options import RotaryOptions
-from .private import Formula, below_autograd, hide_from_dynamo, is_plain, recording
 from .public import publish
 
 

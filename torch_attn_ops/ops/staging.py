@@ -14,12 +14,13 @@ from ..meta.forms import describe_staged
 from ..meta.lengths import check_lengths, check_used
 from ..meta.staging import Staging
 from ..meta.staging_arguments import StagingArguments, describe_staging
+from ..private.dispatcher import is_plain
 from . import inner
 from .attention import Function, draw_seed
 from .autograd import wants_derivatives
 from .options import KeyOptions, QueryOptions, StagedOptions, ValueOptions
-from .private import is_plain, offset_base, traced_footprint
 from .public import publish
+from .views import offset_base, traced_footprint
 
 
 def _quantizer(function: Function) -> Function:

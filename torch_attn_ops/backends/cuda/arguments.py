@@ -8,11 +8,11 @@ import struct
 from collections.abc import Iterable
 from typing import cast
 
-import torch
 from torch import Tensor
 
 from ...meta.cache import CacheCall, CacheTensors
 from ...meta.call import Call, Tensors, in_order
+from ...private.handles import current_stream as current_stream
 from ..limits import bounded_softcap
 
 ROWS = "Q3q"
@@ -115,7 +115,3 @@ def _cache_sizes(call: CacheCall, long_queries: int) -> bytes:
         *(*divisor(call.page_size), call.rows, call.pages),
         *(min(call.rotary_positions, UNBOUNDED), UNBOUNDED if call.queries_advance else 1, long_queries),
     )
-
-
-def current_stream(device: torch.device) -> int:
-    return torch._C._cuda_getCurrentRawStream(device.index)
