@@ -116,9 +116,9 @@ struct Band {
   }
 
   // From a tile of products, each of which stands for a score once multiplied by its row's factor, to their weights.
-  // Any but the FIRST tile of a run may need rescore() to bring the products back. round(tile, weights) makes the
-  // operand of them. Were that left to the caller, ptxas would spill Hopper's FP8 sums.
-  template <bool FIRST, class RowSoftmax, class Rescale, class Rescore, class Round, class Weights>
+  // The FIRST tile of a run is trimmed, and a HASTY step may need rescore() to bring the products back. round(tile,
+  // weights) makes the operand of them. Were that left to the caller, ptxas would spill Hopper's FP8 sums.
+  template <bool FIRST, bool HASTY, class RowSoftmax, class Rescale, class Rescore, class Round, class Weights>
   DEVICE void weigh(Scores& tile, const float (&given_factor)[2], TileMask mask, RowSoftmax& softmax, Rescale rescale,
                     Rescore rescore, Round round, Weights& weights) const {
     float factor[2];
@@ -138,7 +138,7 @@ struct Band {
     add_terms();
     if constexpr (FIRST) mask.trim(tile, factor);
     bool holes_left = false;
-    if constexpr (FIRST || !C::hasty) holes_left = softmax.step(tile, factor, mask, rescale);
+    if constexpr (!HASTY) holes_left = softmax.step(tile, factor, mask, rescale);
     else softmax.hasty_step(tile, factor, mask, rescale, [&] { rescore(), add_terms(); });
     if constexpr (C::dropout) p.dropout.apply(tile, work.index, work.head, query(0), mask.first_key);
     round(tile, weights);

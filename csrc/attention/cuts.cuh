@@ -2,7 +2,8 @@
 //
 // The tiles of the last wave are cut into equal parts, and each job takes the same number of consecutive parts. So it
 // has at most two pieces: one that it hands over, and then one that ends a tile. That one joins the tile's other
-// pieces, all of earlier jobs, and stores the result. A job therefore never waits for a later one.
+// pieces, all of earlier jobs, and stores the result. A job therefore never waits for a later one. So no wait is
+// endless if blocks start in the order of their indices, which every card does though no manual promises it.
 #pragma once
 #include "ptx/grid.cuh"
 #include "ptx/warp.cuh"
@@ -46,7 +47,7 @@ struct Cuts {
       if (lane() == 0) store_release(flag, 1);
     }
     DEVICE void await() const {
-      while (any_lane(!load_acquired(flag))) {}
+      while (any_lane(!load_acquire(flag))) {}
     }
   };
 

@@ -49,14 +49,14 @@ DEVICE void await_stores() {
   else asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
 }
 
-// A counter in global memory by which blocks order what their copy engines do.
-DEVICE int load_acquire(const int* counter) {
+// A counter in global memory, which only rises, by which blocks order what their copy engines do.
+DEVICE int acquire_turn(const int* counter) {
   int value;
   asm volatile("ld.acquire.gpu.global.s32 %0, [%1]; fence.proxy.async.global;" : "=r"(value) : "l"(counter) : "memory");
   return value;
 }
 
-DEVICE void raise_release(int* counter, int value) {
+DEVICE void release_turn(int* counter, int value) {
   asm volatile("fence.proxy.async.global; red.release.gpu.global.max.s32 [%0], %1;"
                ::"l"(counter), "r"(value) : "memory");
 }

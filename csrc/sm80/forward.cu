@@ -16,7 +16,6 @@ struct Attention {
   static constexpr int ROWS = Shared::WARP_ROWS;
   // Weights for fp16 sums may need the scales of a single stage's values. Others let those arrive after the softmax.
   static constexpr bool VALUES_EARLY = C::fp16_sums;
-  static_assert(!C::hasty);
 
   const ForwardParams& p;
   Shared& shared;
@@ -72,7 +71,7 @@ struct Attention {
       auto rescale = [&](const float(&decay)[2]) { sums.rescale(b, decay); };
       auto round = [&](auto& tile, auto& rounded) { Sums::round(tile, shared.value_scales[stage], rounded); };
       const auto mask = own.tile_mask(visit.tile, visit.patches);
-      own.template weigh<false>(scores[b], factor, mask, softmax[b], rescale, [] {}, round, weights[b]);
+      own.template weigh<false, false>(scores[b], factor, mask, softmax[b], rescale, [] {}, round, weights[b]);
     }
     if constexpr (!VALUES_EARLY) await_values(next);
     fetch_bias(next);
@@ -94,7 +93,7 @@ struct Attention {
     UNROLL for (int b = 0; b < C::bands; ++b) band(b).fetch_bias(visit.tile, visit.patches);
   }
 
-  // A warp that skips a tile meets the others at a different place in the code, which __syncthreads does not allow.
+  // A warp that skips a tile meets the others at a different place in the code. PTX allows that, and CUDA C++ does not.
   static DEVICE void sync() { named_sync<Shared::THREADS>(1); }
 
   DEVICE int first_query() const { return work.first_query + warp * ROWS; }  // negative if the warp has none

@@ -1,7 +1,7 @@
 // A warpgroup's weighted sum of values, laid out like its scores with channels for keys.
 //
 // Hopper adds FP8 products with only 13 bits below the accumulator's leading one, and truncates, so a long sum
-// shrinks. Two things hold that back. Every C::flush_keys keys the sum moves to an fp32 total in shared memory.
+// shrinks. Two things hold that back. Every FLUSH_KEYS keys the sum moves to an fp32 total in shared memory.
 // And the weights are summed by the same instruction, against rows of ones, so the divisor shrinks with the sum.
 #pragma once
 #include "attention/result.cuh"
@@ -14,7 +14,7 @@ struct Accumulator {
   static constexpr bool SOFTMAX_SUMS = !FP8 || C::dropout;  // the tensor cores see only the weights that dropout keeps
   using RowSoftmax = Softmax<C::keys, Shared::INTEGER_SCORES, C::value_type, SOFTMAX_SUMS, C::unrounded_sums>;
   static constexpr int CHANNELS = C::value_dim / 2, COLUMNS = C::value_dim + (FP8 ? 8 : 0);
-  static constexpr int STEPS = RowSoftmax::WEIGHT_WORDS / 4, FLUSH_TILES = C::flush_keys / C::keys;
+  static constexpr int STEPS = RowSoftmax::WEIGHT_WORDS / 4, FLUSH_KEYS = 512, FLUSH_TILES = FLUSH_KEYS / C::keys;
 
   float sum[COLUMNS / 2] = {};
   int room = FLUSH_TILES;  // tiles until the next flush

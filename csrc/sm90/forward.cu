@@ -117,7 +117,7 @@ struct Attention {
     const float factor[2] = {queries.scale[0] * note.scale, queries.scale[1] * note.scale};
     auto rescore = [&] { queries.score_alone(scores, shared.keys(streamed + 1)); };
     auto round = [](const Scores& tile, Weights& words) { RowSoftmax::pack_weights(tile, words); };
-    share.template weigh<FIRST>(scores, factor, mask, softmax, rescale, rescore, round, weights);
+    share.template weigh<FIRST, C::hasty && !FIRST>(scores, factor, mask, softmax, rescale, rescore, round, weights);
     share.fetch_bias(note.next, note.next_patches);
   }
 

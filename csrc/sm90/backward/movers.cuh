@@ -208,13 +208,13 @@ DEVICE void add_sums(const BackwardParams& p, Storage& shared, u32 n) {
   for (;; n += 2) {
     // As a rule the destination is known by now, and its turn has come. An old one does no harm.
     const i64 likely_run = shared.destination(n).run;
-    int turn = leads && p.runs.turns ? load_acquire(p.runs.turns + likely_run) : 0;
+    int turn = leads && p.runs.turns ? acquire_turn(p.runs.turns + likely_run) : 0;
     shared.sum_ring.await(2 * n);
     const Destination to = shared.destination(n);
     if (to.runs == 0) return await_stores<false>();
     if (leads && to.follows) {
       if (to.run != likely_run) turn = 0;
-      while (turn < (p.deterministic ? to.key_tile : 1)) turn = load_acquire(p.runs.turns + to.run);
+      while (turn < (p.deterministic ? to.key_tile : 1)) turn = acquire_turn(p.runs.turns + to.run);
     }
     _Pragma("unroll 1") for (u32 group = 0; group < GROUPS; ++group) {
       shared.sum_ring.await(2 * n + group);
@@ -223,7 +223,7 @@ DEVICE void add_sums(const BackwardParams& p, Storage& shared, u32 n) {
     }
     if (p.runs.turns && (p.deterministic || !to.follows)) {
       await_stores<false>(), __syncwarp();
-      if (lane() < to.runs) raise_release(p.runs.turns + to.run + lane(), to.key_tile + 1);
+      if (lane() < to.runs) release_turn(p.runs.turns + to.run + lane(), to.key_tile + 1);
     }
     __syncwarp();
   }

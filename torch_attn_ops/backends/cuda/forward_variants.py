@@ -70,7 +70,6 @@ class TiledForward(Forward):
     keys: int
     stages: int  # key and value tiles in shared memory
     queries_in_registers: bool
-    hasty: bool  # the softmax checks its weights afterwards, instead of looking for the largest score
     shared_bytes: int
 
 
@@ -83,7 +82,7 @@ class Sm90Forward(TiledForward):
     late_steps: int
     totals_replace_queries: bool
     stages_output: bool  # in the queries' room, for the copy engine
-    flush_keys: int = 512  # that the FP8 accumulator adds before it moves to fp32
+    hasty: bool  # the softmax checks its weights afterwards, instead of looking for the largest score
 
 
 @dataclass(frozen=True)
@@ -142,7 +141,7 @@ def _for_sm80(work: Forward, arch: int) -> Sm80Forward:
     crowded = work.has_terms or work.mask_type != "none" or widens
     tiles, fields = _fitted(work, lambda size: sm80_tiles(arch, work.operands, size, work.key_mask, crowded))
     fp16_sums = work.value_type == "e4m3" or (work.score_type == "int8" and arch in GEFORCE)
-    return Sm80Forward(**fields, **tiles._asdict(), hasty=False, fp16_sums=fp16_sums)
+    return Sm80Forward(**fields, **tiles._asdict(), fp16_sums=fp16_sums)
 
 
 def _fitted(work: Forward, choose: Callable[[int], _Tiles | None]) -> tuple[_Tiles, dict[str, Any]]:
