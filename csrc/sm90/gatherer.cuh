@@ -25,7 +25,7 @@ struct Gatherer {
       sync_group<C::groups>(C::groups);
       if (work.groups == 0) {
         if (thread() == 0) Loader<C>{p, shared, n}.announce_end();
-        return;
+        return await_previous_grid();  // or a grid with no jobs could end before it
       }
       planner.template check_pages<GROUP_THREADS>(work);
       sync_group<C::groups>(C::groups);
