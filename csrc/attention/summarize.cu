@@ -55,7 +55,10 @@ NAMED(attn_summarize_mask)(const __grid_constant__ Mask mask) {
     const bool anchored = sum_over<4>(shown != 0) > 0 || row >= mask.rows;
     patch |= any(biased, BIASED) | any(shallow, SHALLOW) | (any(!anchored, ANCHORS) ^ ANCHORS);
   }
-  if (threadIdx.x == 0) mask.patches[u64(blockIdx.x / mask.tiles()) * mask.pitch() + tile] = patch;
+  // The last patch of a run is followed by zeros, which fill its word.
+  if (threadIdx.x < (tile + 1 < mask.tiles() ? 1 : mask.pitch() - tile)) {
+    mask.patches[u64(blockIdx.x / mask.tiles()) * mask.pitch() + tile + threadIdx.x] = threadIdx.x ? 0 : patch;
+  }
   if (!(patch & SEEN && patch & HOLES)) return;
   shown = deal(shown);
   if (row < mask.rows) mask.shown[((u64(plane) * mask.tiles() + tile) * mask.rows + row) * 4 + quad_lane()] = shown;

@@ -136,7 +136,8 @@ DEVICE void describe(const PassParams& p, const Run& run, const Row (&rows)[2], 
     }
   };
   const float* mean = p.keys.mean + run.kv_head() * channels;
-  const float2 times_mean = times_vector<Config::dtype, Config::head_dim>(load, mean, run.span.length ? channels : 0);
+  const int mean_channels = run.span.length && rows[0].has_keys ? channels : 0;
+  const float2 times_mean = times_vector<Config::dtype, Config::head_dim>(load, mean, mean_channels);
   const RotatedRows<Config::dtype, Config::head_dim> rotated(load, [](int) { return float4{}; });
   UNROLL for (int r = 0; r < 2; ++r) {
     const Row& row = rows[r];
@@ -161,12 +162,15 @@ DEVICE void describe(const PassParams& p, const Run& run, const Row (&rows)[2], 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 4)
 NAMED(attn_backward_prepare)(const __grid_constant__ PassParams p) {
   let_next_grid_start();
-  if (blockIdx.x == 0 && threadIdx.x == 0) *p.jobs_taken = 0;
+  if (blockIdx.x == 0 && threadIdx.x == 0) {
+    *p.jobs_taken = 0;
+    if (p.runs.turns) p.runs.turns[0] = 0;  // the main loop's first look at a turn, though there may be no such run
+  }
   const Run run{p};
   if (!run.exists()) return;
   u32 flags = 0;
   describe(p, run, {{p, run, quad()}, {p, run, quad() + 8}}, p.runs.facts[run.index], flags);
-  p.runs.facts[run.index].flags = __reduce_or_sync(WHOLE_WARP, flags);
+  reinterpret_cast<uint4&>(p.runs.facts[run.index].flags) = {__reduce_or_sync(WHOLE_WARP, flags)};
   UNROLL for (int slice = 0; slice < SLICES; ++slice) {
     if (p.runs.turns) {
       p.runs.turns[slice * p.runs.count + run.index] = 0;
@@ -200,8 +204,8 @@ NAMED(attn_backward_finish)(const __grid_constant__ PassParams p) {
     UNROLL for (int n = 0; n < 16; ++n) {
       const int half = n / 8, c = n % 8;
       const float4& word = run.sums(slice).words[part % PARTS][half][32 * warp + 4 * c + t];
-      const float2 pair = reinterpret_cast<const float2*>(&word)[upper];
-      x[2 * half][c] = is_written ? pair.x : 0, x[2 * half + 1][c] = is_written ? pair.y : 0;
+      const float2 pair = is_written ? reinterpret_cast<const float2*>(&word)[upper] : float2{};
+      x[2 * half][c] = pair.x, x[2 * half + 1][c] = pair.y;
     }
     UNROLL for (int n = 0; n < 4; ++n) {
       const int i = n / 2 * 8 + 2 * t + n % 2;

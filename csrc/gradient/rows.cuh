@@ -15,6 +15,7 @@ struct alignas(16) RunFacts {
   // P = 2^((score - top) * log2(e) + offset). `top` is 0 unless the row's scores are too far from zero for that.
   float top[RUN_ROWS], offset[RUN_ROWS], delta[RUN_ROWS];
   u32 flags;  // bit i: row i has no gradient, and its q and dO may be anything. FAR: a row has a top.
+  u32 padding[3];
 
   DEVICE void clear(int row) { top[row] = 0, offset[row] = -infinity(), delta[row] = 0; }
 };
