@@ -6,10 +6,23 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from . import JitError, binding, checked
+import torch
 
+from . import JitError, binding
+from . import checked as _checked
+
+NO_ROOM = "CUDA out of memory: the driver has no room to load or start a kernel. torch.cuda.empty_cache() may make some"
 _TRAILING_PADDING = bytes(64)  # the driver reads a struct up to its alignment, which a tensor map raises this far
 _LARGEST_CLUSTER = 16
+
+
+def checked(result: tuple[Any, ...]) -> Any:
+    """The value in a driver's answer. A full card is no `JitError`: that passes, and users catch torch's error."""
+    if not result[0]:
+        return result[1] if len(result) == 2 else None
+    if result[0].name == "CUDA_ERROR_OUT_OF_MEMORY":
+        raise torch.OutOfMemoryError(NO_ROOM)
+    return _checked(result)
 
 
 @functools.cache
@@ -29,12 +42,17 @@ class Context:
     """
 
     def __init__(self, device: int) -> None:
-        self._api = api()
+        self._api, self._device = api(), device
         self._handle = checked(self._api.cuDevicePrimaryCtxRetain(checked(self._api.cuDeviceGet(device))))
 
     def is_current(self) -> bool:
         status, current = self._api.cuCtxGetCurrent()
         return not status and current == self._handle
+
+    def has_current_part(self) -> bool:
+        """Whether a green context of the device is current. It runs the same kernels, on a stream 0 of its own."""
+        status, part = self._api.cuStreamGetGreenCtx(0)
+        return not status and int(part) != 0 and int(checked(self._api.cuCtxGetDevice())) == self._device
 
     def __enter__(self) -> None:
         checked(self._api.cuCtxPushCurrent(self._handle))
@@ -43,14 +61,14 @@ class Context:
         checked(self._api.cuCtxPopCurrent())
 
 
-_primary = functools.cache(Context)
+primary = functools.cache(Context)
 _UNCHANGED = nullcontext()
 
 
 def context(device: int) -> AbstractContextManager[None]:
-    """The device's `Context`. As a rule it is current already, and asking is cheaper than entering and leaving it."""
-    primary = _primary(device)
-    return _UNCHANGED if primary.is_current() else primary
+    """Where to launch. As a rule that is current already, and asking is cheaper than entering and leaving it."""
+    whole = primary(device)
+    return _UNCHANGED if whole.is_current() or whole.has_current_part() else whole
 
 
 class Kernel:
@@ -126,6 +144,17 @@ def read_word(address: int, stream: int) -> int:
     checked(api().cuMemcpyDtoHAsync(ctypes.addressof(word), address, 4, stream))
     checked(api().cuStreamSynchronize(stream))
     return word.value
+
+
+@contextmanager
+def beside_captures() -> Iterator[None]:
+    """Lets this thread allocate and wait, which would otherwise spoil a capture that another thread is making."""
+    driver = api()
+    mode = checked(driver.cuThreadExchangeStreamCaptureMode(driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+    try:
+        yield
+    finally:
+        driver.cuThreadExchangeStreamCaptureMode(mode)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...jit import driver
+from ...jit import JitError, driver
 from ...meta.call import Call, Tensors
 from ...meta.device import Capabilities
 from ...meta.quantized import KEY_BLOCK, Extent, QuantizedQueries, stored_fields
@@ -32,12 +32,19 @@ class _Plan(NamedTuple):
     kernel: driver.Kernel
     blocks: int
     cluster: int  # 0 for none
-    sizes: list[bytes]  # for each launch
+    in_cluster: bytes  # the sizes for the one launch of a cluster
+    in_turn: list[bytes]  # and for each of those that take its place
     tallies: int  # words
 
     def launch(self, params: bytes, stream: int) -> None:
-        for earlier, sizes in enumerate(self.sizes):
-            self.kernel.launch(self.blocks, params + sizes, stream, dependent=earlier > 0, cluster=self.cluster)
+        if self.cluster:
+            try:
+                self.kernel.launch(self.blocks, params + self.in_cluster, stream, cluster=self.cluster)
+                return
+            except JitError:  # the stream has only a part of the card, which is too small for such a cluster
+                pass
+        for earlier, sizes in enumerate(self.in_turn):
+            self.kernel.launch(self.blocks, params + sizes, stream, dependent=earlier > 0)
 
 
 class _Places(NamedTuple):
@@ -131,10 +138,10 @@ def _plan(variant: Quantize, extent: Extent, device: Capabilities, with_statisti
         parts, clustered = _division(variant, device, wholes, tile_slots, with_statistics)
         chunk_slots = min(variant.most_chunks, tile_slots)
     resident = parts * clusters[parts] if clustered else clusters[1]
-    launches = [(True, True)] if clustered else [(True, False)] * with_statistics + [(False, True)]
     sizes = *divisor(heads), *divisor(parts), chunk_slots, tile_slots, resident
     tallies = wholes * chunk_slots * variant.width * with_statistics
-    return _Plan(kernel, wholes * parts, parts * clustered, [_SIZES.pack(*sizes, *each) for each in launches], tallies)
+    in_turn = [_SIZES.pack(*sizes, True, False)] * with_statistics + [_SIZES.pack(*sizes, False, True)]
+    return _Plan(kernel, wholes * parts, parts * clustered, _SIZES.pack(*sizes, True, True), in_turn, tallies)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -164,5 +171,5 @@ def _kernel(variant: Quantize, device: Capabilities) -> tuple[driver.Kernel, dic
     kernel = load(variant, "attn_quantize", device, _THREADS, variant.shared_bytes)
     if device.arch != HOPPER:
         return kernel, {1: variant.blocks * device.multiprocessors}
-    with driver.context(device.device.index):
+    with driver.primary(device.device.index):
         return kernel, kernel.resident_clusters()

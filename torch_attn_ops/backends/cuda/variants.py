@@ -10,7 +10,7 @@ import torch
 
 from ... import meta
 from ...jit import cache
-from ...jit.driver import Kernel, context
+from ...jit.driver import Kernel, primary
 from ...jit.nvrtc import Program
 from ...meta.cache import CacheCall
 from ...meta.call import Call
@@ -251,7 +251,7 @@ def load(variant: Variant, name: str, device: Capabilities, threads: int, shared
     """One of a variant's kernels, ready to launch on the device."""
     arch = arch_of(device)
     cubin = _cubin(variant, arch, device.real_arch)
-    with context(device.device.index):
+    with primary(device.device.index):
         return Kernel(cubin, name + variant.suffix(arch), threads, shared_bytes, may_overlap=arch == HOPPER)
 
 
