@@ -35,6 +35,7 @@ if HAS_TRITON and not HAS_GPU:
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU")
+    config.addinivalue_line("markers", "long: takes minutes, and runs only under `-m long`")
     config.addinivalue_line("markers", "needs_fp8: multiplies in FP8, which a GPU does from sm89 on")
     config.addinivalue_line("markers", "backward: runs its back end's backward, which `cuda` has only on sm90")
     config.addinivalue_line("markers", "precisions(*names): what the `precision` fixture takes, if not sage's three")
@@ -73,6 +74,8 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("long") and "long" not in item.config.option.markexpr:
+        pytest.skip("runs only under `-m long`")
     # Before any fixture is set up, because some fail a test that made no call.
     params = item.callspec.params if hasattr(item, "callspec") else {}
     skip_without_fp8("fp8" if item.get_closest_marker("needs_fp8") else str(params.get("precision")))

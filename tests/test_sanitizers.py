@@ -1,0 +1,73 @@
+"""compute-sanitizer's four tools, on every family of kernels."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from .conftest import HAS_HOPPER
+from .sanitizer_calls import FAMILIES
+
+ROOT = Path(__file__).parents[1]
+each_tool = pytest.mark.parametrize("tool", ["memcheck", "initcheck", "synccheck", "racecheck"])
+on_hopper = pytest.mark.skipif(not HAS_HOPPER, reason="needs Hopper, which runs the other cards' kernels too")
+# The back end and the card. sm89 has the mma.sync kernels in every precision, and no backward.
+KERNELS = {"sm90": ("cuda", "sm90"), "sm89": ("cuda", "sm89"), "triton": ("triton", "sm90")}
+WATCHED = [
+    (kernels, family) for kernels in KERNELS for family in FAMILIES if (kernels, family) != ("sm89", "gradients")
+]
+
+
+def sanitized(tool, *arguments, arch="sm90"):
+    # The bindings ask the driver for functions that it may not have, which would count as errors of the API.
+    options = {"memcheck": ["--report-api-errors=no", "--padding=1024"]}.get(tool, [])
+    command = ["compute-sanitizer", f"--tool={tool}", *options, "--error-exitcode=9", "--show-backtrace=device"]
+    command += ["--target-processes=application-only", sys.executable, "-m", *arguments]
+    variables = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "TORCH_ATTN_OPS_ARCH": arch}
+    return subprocess.run(command, env=variables, cwd=ROOT, capture_output=True, text=True, check=False)
+
+
+@pytest.mark.long
+@pytest.mark.gpu
+@on_hopper
+@each_tool
+@pytest.mark.parametrize(("kernels", "family"), WATCHED)
+def test_nothing_is_reported(tool, kernels, family):
+    backend, arch = KERNELS[kernels]
+    run = sanitized(tool, "tests.sanitizer_calls", family, backend, arch=arch)
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert "call 1 is done" in run.stdout
+
+
+@pytest.mark.long
+@pytest.mark.gpu
+@on_hopper
+@each_tool
+def test_a_planted_fault_is_reported(tool):
+    run = sanitized(tool, "tests.sanitizer_faults", tool)
+    assert run.returncode != 0
+    assert "faulty+0x" in run.stdout, run.stdout + run.stderr
+
+
+LIST_KERNELS = """
+from tests import lookups, sanitizer_calls
+
+class Listed(lookups.driver.Kernel):
+    def __init__(self, cubin, name, *sizes, **how):
+        super().__init__(cubin, name, *sizes, **how)
+        self.launch = lambda *_, **how: print(name)
+
+lookups.cache.cubin, lookups.variants.Kernel = lambda program: b"", Listed
+lookups.pretend_to_be(90)
+for family in sanitizer_calls.FAMILIES.values():
+    list(family("cpu", "cuda"))
+"""
+
+
+def test_the_calls_launch_every_cuda_kernel():
+    launched = subprocess.check_output([sys.executable, "-c", LIST_KERNELS], cwd=ROOT, text=True).split()
+    sources = "".join(path.read_text() for path in (ROOT / "csrc").rglob("*.cu*"))
+    assert {name.partition("_sm90")[0] for name in launched} == set(re.findall(r"NAMED\((\w+)\)", sources))
