@@ -1,4 +1,5 @@
 import fractions
+import os
 
 import pytest
 import torch
@@ -170,3 +171,14 @@ def test_files_of_other_kinds(tmp_path):
         assert "not a whole torch.save file" in run("accuracy", tmp_path / "a.pt", status=1).stderr
     assert "holds a list" in run("accuracy", saved(tmp_path / "a.pt", [1]), status=1).stderr
     assert str(tmp_path) in run("accuracy", tmp_path, status=1).stderr
+
+
+def test_a_file_cannot_run_code(tmp_path, monkeypatch):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")  # which turns torch's default off
+    said = run("accuracy", saved(tmp_path / "a.pt", tensors() | {"extra": MakesAFolder()}), status=1).stderr
+    assert "only tensors and plain values" in said
+    assert not (tmp_path / "made").exists()

@@ -8,27 +8,19 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Literal
 
 import torch
 import typer
 from rich.console import Console
-from torch import Tensor
 
-from .. import explain, sage
+from .. import explain
 from ..dispatch import backward_backend
 from ..integrations._measuring import op_for
 from ..meta.call import PRECISIONS
-from . import environment, options, reference, shapes
+from . import environment, options, reference, samples, shapes
 from .console import complain, indented, percent, progress_bar, reason, refuse, stderr, stdout, table
-
-
-class Saved(NamedTuple):
-    """A file's contents, its tensors seen as (batch, heads, tokens, dim)."""
-
-    tensors: tuple[Tensor, ...]
-    options: dict[str, Any]
-    sage2_error: float | None
+from .samples import Saved
 
 
 @dataclass(frozen=True)
@@ -77,9 +69,9 @@ def accuracy(
         refuse(f"--v-offset is {v_offset}; it must be finite")
     if not files and not randn:
         refuse("there is nothing to measure; name a FILE, or give --randn SHAPE")
-    sources = [(str(path), partial(_load, path, layout, where, v_offset)) for path in files or []]
+    sources = [(str(path), partial(samples.load, path, layout, where, v_offset)) for path in files or []]
     try:
-        sources += [(text, partial(_draw, shapes.parse(text), where, v_offset)) for text in randn or []]
+        sources += [(text, partial(samples.draw, shapes.parse(text), where, v_offset)) for text in randn or []]
     except ValueError as error:
         refuse(str(error))
     reports = []
@@ -100,45 +92,6 @@ def accuracy(
         print(json.dumps(environment.header(where) | body | {"mean": mean}, indent=2))
     if not all(report.results for report in reports):
         raise typer.Exit(1)
-
-
-def _load(path: Path, layout: str, device: torch.device, v_offset: float) -> Saved:
-    with path.open("rb") as file:
-        try:
-            saved = torch.load(file, map_location="cpu", weights_only=True)
-        except Exception as error:  # its parser raises whatever the first bad byte leads to
-            raise ValueError("it is not a whole torch.save file of only tensors and plain values") from error
-    if not isinstance(saved, dict):
-        raise ValueError(f"it holds a {type(saved).__name__}; it must hold a dict with q, k and v")
-    for name in "qkv":
-        tensor = saved.get(name)
-        if not isinstance(tensor, Tensor):
-            raise ValueError(f"it has no tensor named {name}")
-        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
-            raise ValueError(f"{name} is a sparse, nested or meta tensor; it must be dense and hold data")
-        if tensor.dim() != 4 or tensor.numel() == 0:
-            raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must have four dimensions and not be empty")
-    scale, causal, sage2_error = saved.get("scale"), saved.get("causal", False), saved.get("sage2_error")
-    if not isinstance(scale, int | float | None):
-        raise ValueError(f"scale is {scale!r}; it must be a number")
-    if not isinstance(causal, bool):
-        raise ValueError(f"causal is {causal!r}; it must be True or False")
-    if sage2_error is not None and not (isinstance(sage2_error, int | float) and 1e-12 <= sage2_error <= 1e12):
-        raise ValueError(f"sage2_error is {sage2_error!r}; it must be a number from 1e-12 to 1e12")
-    tensors = [saved[name].to(device) for name in "qkv"]
-    explain(sage, *tensors, tensor_layout=layout, scale=scale, backend="torch")  # for the op's own checks
-    for name, tensor in zip("qkv", tensors, strict=True):
-        if not tensor.isfinite().all():
-            raise ValueError(f"{name} holds NaN or infinity")
-    if v_offset:
-        tensors[2], sage2_error = tensors[2] + v_offset, None  # that error was measured on other values
-    heads_first = tuple(tensor if layout == "HND" else tensor.transpose(1, 2) for tensor in tensors)
-    return Saved(heads_first, {"scale": scale, "is_causal": causal}, sage2_error)
-
-
-def _draw(shape: shapes.Shape, device: torch.device, v_offset: float) -> Saved:
-    q, k, v = (tensor.transpose(1, 2) for tensor in shape.inputs(torch.bfloat16, device))
-    return Saved((q, k, v + v_offset), {"is_causal": shape.is_causal}, None)
 
 
 def _measure(label: str, saved: Saved, backend: str, with_gradients: bool) -> FileReport:
