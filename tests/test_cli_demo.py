@@ -51,3 +51,11 @@ def test_bad_arguments(arguments, named):
 def test_a_back_end_that_refuses_gives_its_reason(monkeypatch):
     monkeypatch.setenv("TORCH_ATTN_OPS_BACKEND", "cuda")
     assert "cuda refused" in run("demo", "--device", "cpu", status=1).stderr
+
+
+def test_a_torch_compiler_that_has_no_disk_is_named(monkeypatch):
+    def compile_without_a_disk(*args, **kwargs):
+        raise FileNotFoundError("No usable temporary directory")
+
+    monkeypatch.setattr("torch.compile", compile_without_a_disk)
+    assert "No usable temporary directory" in run("demo", "--device", "cpu", status=1).stderr

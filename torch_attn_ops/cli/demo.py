@@ -73,6 +73,9 @@ def demo(
     try:
         with torch.no_grad(), stderr.status("Compiling and timing", refresh_per_second=2):
             rows = _run(setting._replace(tokens=tokens), where)
+    except OSError as error:  # from torch's compiler, which needs a temporary folder and imports any Triton it finds
+        complain(f"torch.compile does not work here, though eager calls may: {reason(error)}")
+        raise typer.Exit(1) from error
     except (RuntimeError, ValueError) as error:  # out of memory, or a back end that is named and refuses
         complain(reason(error))
         raise typer.Exit(1) from error
@@ -137,6 +140,6 @@ def _compiled(block: Block, x: Tensor) -> tuple[str, Callable[[Tensor], Outputs]
             compiled = torch.compile(block, fullgraph=True)
             compiled(x)
             return "inductor", compiled
-        except RuntimeError as error:
+        except (OSError, RuntimeError) as error:
             stderr.print(f"Inductor does not work here: {reason(error)}", style="yellow")
     return "aot_eager", torch.compile(block, fullgraph=True, backend="aot_eager")
