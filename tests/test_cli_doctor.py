@@ -8,7 +8,7 @@ from torch_attn_ops.backends import triton
 from torch_attn_ops.cli import trials
 
 from .cli import run, run_process
-from .conftest import BACKENDS, HAS_GPU, HAS_HOPPER, is_offered
+from .conftest import BACKENDS, HAS_GPU, HAS_HOPPER, HAS_TRITON, is_offered
 
 
 def verdicts(output, backend):
@@ -19,8 +19,10 @@ def verdicts(output, backend):
 def test_doctor_runs_each_back_end_or_says_why_not(tmp_path):
     folder = tmp_path / "[red] cache"
     output = run_process("doctor", TORCH_ATTN_OPS_CACHE=folder)
+    assert re.search(r"NVRTC: version [\d.]+ loads and compiles", output)
     assert f"torch: {torch.__version__}" in output
     assert f"kernel cache: {folder}, writable" in output
+    assert ("Triton's cache: " in output) == HAS_TRITON
     for backend in ("cuda", "triton", "torch"):
         works = backend == "torch" or (HAS_GPU and backend in BACKENDS)
         assert verdicts(output, backend)[:2] == ["works" if works else "refused"] * 2

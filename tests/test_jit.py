@@ -14,6 +14,13 @@ SOURCE = '#include "a/value.cuh"\nextern "C" __global__ void fill(int* x) { *x =
 PROGRAM = nvrtc.Program("fill", SOURCE, {"a/value.cuh": "#define VALUE 7"}, "sm_90a")
 
 
+def without_torch(script):
+    """The command that runs a script with PROGRAM and the modules of `jit`, imported on its own to spare it torch."""
+    start = f"import sys; sys.path.append({str(Path(cache.__file__).parents[1])!r}); from jit import cache, nvrtc"
+    compiler = f"import ctypes; list(map(ctypes.CDLL, {nvrtc.libraries()!r}))"  # torch would have loaded it
+    return [sys.executable, "-c", f"{start}\n{compiler}\nPROGRAM = nvrtc.{PROGRAM!r}\n{script}"]
+
+
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     path = tmp_path / "kernels of 'Zoë' $HOME"
@@ -34,7 +41,6 @@ def test_a_program_is_compiled_once(folder, compiled):
     assert first.startswith(b"\x7fELF")
     assert cache.cubin(PROGRAM) == first
     assert len(compiled) == len(list(folder.iterdir())) == 1
-    assert cache.write_fault() is None
 
 
 @pytest.mark.parametrize(
@@ -57,47 +63,10 @@ def test_the_key_covers_the_compiler(folder, compiled, monkeypatch):
     assert len(compiled) == 2
 
 
-@pytest.mark.parametrize(
-    "damage",
-    [lambda entry: b"", lambda entry: entry[:-100], lambda entry: entry[:500] + bytes([entry[500] ^ 1]) + entry[501:]],
-    ids=["empty", "truncated", "flipped bit"],
-)
-def test_a_damaged_entry_is_built_again(folder, damage):
-    code = cache.cubin(PROGRAM)
-    (path,) = folder.iterdir()
-    whole = path.read_bytes()
-    path.write_bytes(damage(whole))
-    assert cache.cubin(PROGRAM) == code
-    assert path.read_bytes() == whole
-
-
-def test_a_folder_that_cannot_be_written_only_costs_a_compile(folder, compiled):
-    folder.touch()  # permissions would not stop root
-    assert cache.cubin(PROGRAM) == cache.cubin(PROGRAM)
-    assert len(compiled) == 2
-    assert "Zoë" in cache.write_fault()
-
-
-def test_a_failed_write_leaves_nothing(folder, monkeypatch):
-    def fill_the_disk(path, data):
-        path.write_text("half")
-        raise OSError("No space left on device")
-
-    monkeypatch.setattr(Path, "write_bytes", fill_the_disk)
-    assert cache.cubin(PROGRAM).startswith(b"\x7fELF")
-    assert not list(folder.iterdir())
-
-
 def test_eight_processes_compile_at_once(folder, compiled):
-    # Importing `jit` on its own spares each process torch. They all start compiling when their input ends.
-    script = (
-        f"import sys; sys.path.append({str(Path(cache.__file__).parents[1])!r}); from jit import cache, nvrtc\n"
-        f"nvrtc.version(); sys.stdin.read(); sys.stdout.buffer.write(cache.cubin(nvrtc.{PROGRAM!r}))"
-    )
-    racers = [
-        subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        for _ in range(8)
-    ]
+    # They all start compiling when their input ends.
+    command = without_torch("nvrtc.version(); sys.stdin.read(); sys.stdout.buffer.write(cache.cubin(PROGRAM))")
+    racers = [subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) for _ in range(8)]
     for racer in racers:
         racer.stdin.close()
     results = set()

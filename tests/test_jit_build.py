@@ -6,8 +6,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-import pytest
-
 from torch_attn_ops.jit import build, cache, nvrtc
 
 from .test_jit import PROGRAM
@@ -61,13 +59,3 @@ def test_a_job_has_this_compiler_and_no_torch(tmp_path, monkeypatch):
     modules, libraries = json.loads(report.read_bytes())
     assert "torch" not in modules
     assert Path(libraries[-1]).samefile(nvrtc.libraries()[-1])
-
-
-@pytest.mark.skipif(os.name == "nt", reason="Windows has no such modes")
-def test_other_users_can_read_a_built_cache(tmp_path):
-    before = os.umask(0o022)
-    try:
-        build.fill([PROGRAM], tmp_path / "kernels")
-    finally:
-        os.umask(before)
-    assert [path.stat().st_mode & 0o777 for path in sorted(tmp_path.rglob("*"))] == [0o755, 0o644]

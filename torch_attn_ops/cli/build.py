@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import stat
 import time
 from pathlib import Path
 from typing import Annotated
@@ -10,7 +11,7 @@ import torch
 import typer
 
 from ..backends.cuda import ARCHS, catalog
-from ..jit import JitError, cache
+from ..jit import JitError, cache, files
 from ..jit.build import fill, missing
 from ..jit.nvrtc import Program
 from ..meta.call import PRECISIONS
@@ -68,13 +69,16 @@ def build(
     except ValueError as error:
         refuse(str(error))
     try:
-        _build(programs, root or cache.folder(), jobs)
+        named_root = files.expanded(root) if root else cache.named_folder()
+        _build(programs, named_root or cache.folder(), jobs, files.SHARED if named_root else files.PRIVATE)
+        if named_root and not named_root.stat().st_mode & stat.S_IXOTH:  # as when a call or `doctor` made it
+            stdout.print("The folder is closed to other users. To share it, give it mode 755.")
     except (JitError, OSError) as error:
         complain(f"the kernel cache cannot be filled: {error}")
         raise typer.Exit(1) from error
 
 
-def _build(programs: list[Program], root: Path, jobs: int | None) -> None:
+def _build(programs: list[Program], root: Path, jobs: int | None, mode: int) -> None:
     lacking = missing(programs, root)
     stdout.print(f"{len(programs)} kernels, {len(lacking)} to compile, in {printable(str(root))}", soft_wrap=True)
     if not lacking:
@@ -87,7 +91,7 @@ def _build(programs: list[Program], root: Path, jobs: int | None) -> None:
             if (count := next(finished)) % _KERNELS_A_LINE == 0 and not stderr.is_terminal:
                 stderr.print(f"{count} of {len(lacking)}")
 
-        faults = [outcome.log for outcome in fill(lacking, root, jobs, advance) if not outcome.stored]
+        faults = [outcome.log for outcome in fill(lacking, root, jobs, advance, mode) if not outcome.stored]
     if faults:
         complain(f"{len(faults)} of {len(lacking)} kernels failed. The first:")
         stderr.print("\n".join(map(printable, faults[0].splitlines())), soft_wrap=True)

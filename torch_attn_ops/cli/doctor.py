@@ -1,6 +1,5 @@
 """`doctor`: what works on this machine, and why the rest does not."""
 
-import importlib
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -10,9 +9,8 @@ import torch
 import typer
 
 from .. import explain, probe, sage
-from ..jit import cache, nvrtc
 from ..meta.call import BACKENDS
-from . import environment, trials
+from . import environment, installation, trials
 from .console import percent, reason, stdout
 
 _REFUSED, _BROKEN = "refused", "not working"
@@ -28,10 +26,12 @@ def doctor(
     for name, version in environment.versions().items():
         _say(name, version or "not found")
     stdout.print("\nSet-up", style="bold")
-    _report("GPUs", _gpus)
-    _report("NVRTC", lambda: f"version {nvrtc.version()} loads")
-    _report("Triton", _triton)
-    _report("kernel cache", _kernel_cache)
+    _report("GPUs", installation.gpus)
+    _report("NVRTC", installation.cuda_compiler)
+    has_triton = not _report("Triton", installation.triton).startswith(_BROKEN)
+    _report("kernel cache", installation.kernel_cache)
+    if has_triton:
+        _report("Triton's cache", installation.triton_cache)
     for name, value in sorted(os.environ.items()):
         if name.startswith("TORCH_ATTN_OPS_") or name in ("TRITON_INTERPRET", "CUDA_VISIBLE_DEVICES"):
             _say(name, repr(value))
@@ -52,24 +52,6 @@ def _report(subject: str, check: Callable[[], str]) -> str:
         finding, style = f"{_BROKEN}: {reason(error)}", "red"
     _say(subject, finding, style)
     return finding
-
-
-def _gpus() -> str:
-    try:
-        torch.cuda.init()
-    except (AssertionError, RuntimeError) as error:  # a build without CUDA; no driver, an old one, or no card
-        return f"none: {error}"
-    return str(torch.cuda.device_count())
-
-
-def _triton() -> str:
-    imported = f"version {importlib.import_module('triton').__version__} imports"
-    return imported if torch.cuda.is_available() else f"{imported}, but has no GPU to run on"
-
-
-def _kernel_cache() -> str:
-    fault = cache.write_fault()
-    return f"{cache.folder()}, {'writable' if fault is None else f'not writable, so each process compiles: {fault}'}"
 
 
 def _examine(device: torch.device, backends: Sequence[str]) -> bool:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import ninja
 
-from . import cache, job
+from . import cache, files, job
 from .nvrtc import Program
 
 _FINISHED = "finished: "
@@ -27,19 +27,23 @@ class Outcome(NamedTuple):
 
 
 def missing(programs: Sequence[Program], root: Path) -> list[Program]:
-    """Those whose entries are absent or damaged."""
-    return [program for program in programs if cache.read(root / cache.entry_name(program)) is None]
+    """Those whose entries are absent or cannot be used."""
+    return [program for program in programs if cache.fault(root / cache.entry_name(program))]
 
 
 def fill(
-    programs: Sequence[Program], root: Path, jobs: int | None = None, advance: Callable[[], None] = lambda: None
+    programs: Sequence[Program],
+    root: Path,
+    jobs: int | None = None,
+    advance: Callable[[], None] = lambda: None,
+    mode: int = files.SHARED,
 ) -> list[Outcome]:
     """Compiles each program into `root`, whatever becomes of the others. Raises OSError if nothing can be stored.
 
-    `jobs` run at a time, or as many as ninja chooses. `advance` is called as each one ends.
+    `jobs` run at a time, or as many as ninja chooses. `advance` is called as each one ends. `mode` is that of a new
+    `root`: an image is often run by another user than built it.
     """
-    root.mkdir(mode=0o755, parents=True, exist_ok=True)  # an image is often run by another user than built it
-    cache.check_writable(root)
+    files.check_folder(root, mode)
     entries = [root / cache.entry_name(program) for program in programs]
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
@@ -49,11 +53,13 @@ def fill(
         (work / "launch.py").write_text(_LAUNCHER.format(paths=paths), encoding="ascii")
         (work / "build.ninja").write_text(_ninja_file(len(programs)), encoding="utf-8")
         remarks = _run_ninja(work, jobs, advance)
-        logs = [work / f"{number}.log" for number in range(len(programs))]
-        return [
-            Outcome(cache.read(entry) is not None, log.read_text(encoding="utf-8") if log.exists() else remarks)
-            for entry, log in zip(entries, logs, strict=True)
-        ]
+        return [_outcome(entry, work / f"{number}.log", remarks) for number, entry in enumerate(entries)]
+
+
+def _outcome(entry: Path, log: Path, remarks: str) -> Outcome:
+    """A job that was killed has no log, and one that met a full disk may have an empty one."""
+    text = log.read_text(encoding="utf-8", errors="replace") if log.exists() else ""
+    return Outcome(cache.fault(entry) is None, text or remarks)
 
 
 def _ninja_file(count: int) -> str:

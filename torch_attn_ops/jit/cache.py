@@ -1,69 +1,70 @@
-"""Compiled kernels on disk. An entry is a SHA-256 digest followed by the machine code that it covers."""
+"""Compiled kernels on disk. An entry is a SHA-256 digest of its name and its machine code, and then that code."""
 
 import contextlib
 import hashlib
 import json
 import os
-import tempfile
 from pathlib import Path
 
-from . import nvrtc
+from . import files, nvrtc
 
 FOLDER_VARIABLE = "TORCH_ATTN_OPS_CACHE"
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_KEY_DIGITS = 32
+
+
+def named_folder() -> Path | None:
+    """The folder that the user has chosen, if any."""
+    return files.expanded(name) if (name := os.environ.get(FOLDER_VARIABLE)) else None
 
 
 def folder() -> Path:
-    if named := os.environ.get(FOLDER_VARIABLE):
-        return Path(named)
-    home = os.path.expanduser("~/.cache")  # noqa: PTH111  # pathlib raises for a user who has no home
-    return Path(os.environ.get("XDG_CACHE_HOME") or home, "torch_attn_ops")
-
-
-def write_fault() -> str | None:
-    """Why new entries cannot be stored, or None if they can."""
-    try:
-        check_writable(folder())
-    except OSError as error:
-        return str(error)
-    return None
-
-
-def check_writable(root: Path) -> None:
-    root.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.TemporaryFile(dir=root, buffering=0) as file:
-        file.write(b"\0")
+    """Raises OSError for a user who has named none and has no home."""
+    return named_folder() or files.expanded(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "torch_attn_ops"
 
 
 def cubin(program: nvrtc.Program) -> bytes:
-    """The program's machine code. A missing or damaged entry is built again; one that cannot be stored is not kept."""
-    path = folder() / entry_name(program)
-    if (code := read(path)) is None:
-        code = nvrtc.compile_program(program).cubin
-        with contextlib.suppress(OSError):
-            publish(path, code)
+    """The program's machine code. An entry that cannot be used is built again, and kept if that is possible."""
+    name = entry_name(program)
+    with contextlib.suppress(OSError):
+        return read(folder() / name)
+    code = nvrtc.compile_program(program).cubin
+    with contextlib.suppress(OSError):
+        publish(folder() / name, code)
     return code
 
 
 def entry_name(program: nvrtc.Program) -> str:
     identity = json.dumps([program.source, dict(program.headers), program.flags, nvrtc.version()], sort_keys=True)
-    return f"{program.name}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}.bin"
+    return f"{program.name}-{hashlib.sha256(identity.encode()).hexdigest()[:_KEY_DIGITS]}.bin"
 
 
-def read(path: Path) -> bytes | None:
-    """An entry's machine code; None if the entry is missing or damaged."""
-    try:
-        entry = path.read_bytes()
-    except OSError:
-        return None
+def entries(root: Path) -> list[Path]:
+    return sorted(root.glob(f"*-{'[0-9a-f]' * _KEY_DIGITS}.bin"))
+
+
+def read(path: Path) -> bytes:
+    """An entry's machine code. Raises OSError if the entry is missing, damaged or not to be trusted."""
+    entry = files.read(path)
     digest, code = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
-    return code if hashlib.sha256(code).digest() == digest else None
+    if digest != _digest(path, code):
+        raise OSError(f"{path} is damaged")
+    return code
+
+
+def fault(path: Path) -> str | None:
+    """Why an entry cannot be used, or None if it can."""
+    try:
+        read(path)
+    except OSError as error:
+        return str(error)
+    return None
 
 
 def publish(path: Path, code: bytes) -> None:
-    """Renames the entry into place, so that racing and killed processes never leave half of one."""
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as drafts:
-        draft = Path(drafts, path.name)
-        draft.write_bytes(hashlib.sha256(code).digest() + code)
-        draft.replace(path)
+    files.write(path, _digest(path, code) + code, files.PRIVATE)
+
+
+def _digest(path: Path, code: bytes) -> bytes:
+    """It covers the name, so that one kernel cannot be renamed to pass for another."""
+    return hashlib.sha256(os.fsencode(path.name) + code).digest()

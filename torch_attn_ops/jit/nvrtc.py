@@ -30,6 +30,11 @@ def version() -> str:
     return ".".join(map(str, _release()))
 
 
+def check() -> None:
+    """Raises JitError unless NVRTC compiles. One that lacks its library of builtins still loads and has a version."""
+    _compile(Program("a test", "", {}, "sm_80"))
+
+
 def libraries() -> list[str]:
     """The files that another process has to load, in this order, to have this very compiler."""
     major, minor = _release()
@@ -42,11 +47,16 @@ def _release() -> tuple[int, ...]:
     nvrtc = binding("nvrtc")
     try:
         return tuple(checked(nvrtc.nvrtcVersion()))
-    except (RuntimeError, OSError) as error:  # the bindings load the library on the first call
+    except Exception as error:  # the bindings look for the library on the first call, and import more to do so
         raise JitError(f"NVRTC cannot be loaded: {error}") from error
 
 
 def compile_program(program: Program) -> Compiled:
+    """Every kernel is compiled through this, and nothing else is."""
+    return _compile(program)
+
+
+def _compile(program: Program) -> Compiled:
     nvrtc = binding("nvrtc")
     # From 12.9 on NVRTC also caches in the driver's folder, and what it finds there comes without ptxas's log.
     flags = program.flags + (["--no-cache"] if _release() >= (12, 9) else [])
@@ -58,7 +68,7 @@ def compile_program(program: Program) -> Compiled:
         checked(nvrtc.nvrtcGetProgramLog(handle, buffer))
         log = buffer.decode(errors="replace").rstrip("\0\n")
         if status:
-            raise JitError(f"NVRTC {version()} cannot compile {program.name} for {program.arch}: {log}")
+            raise JitError(f"NVRTC {version()} cannot compile {program.name} for {program.arch}: {log or status.name}")
         cubin = bytearray(checked(nvrtc.nvrtcGetCUBINSize(handle)))
         checked(nvrtc.nvrtcGetCUBIN(handle, cubin))
         return Compiled(bytes(cubin), log)

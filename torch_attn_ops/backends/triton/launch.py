@@ -12,6 +12,7 @@ import torch
 
 from ...meta.device import Capabilities
 from ...meta.symbols import RECORDER
+from . import disk
 
 
 def writes(*paths: str) -> Callable[[Any], Any]:
@@ -30,7 +31,7 @@ def launch(kernel: Any, device: Capabilities, programs: int, *arguments: Any, **
         record(kernel, programs, arguments, options)
         return
     index = device.device.index if device.device.type == "cuda" else -1  # torch ignores a negative one
-    with torch.cuda.device(index):
+    with torch.cuda.device(index), disk.guarded():
         torch.cuda.set_device(index)  # gives a new thread a context, which Triton needs for its tensor maps
         # The kernels write out their FMAs. One that the compiler made up could keep x - max(x) from being zero.
         kernel[(programs,)](*arguments, enable_fp_fusion=False, **options)
