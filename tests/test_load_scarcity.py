@@ -80,6 +80,24 @@ def test_a_card_too_full_to_load_a_kernel_is_not_given_up(device, monkeypatch):
         assert_same_bits(call(), want)
 
 
+@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+def test_a_card_too_full_for_triton_raises_the_same_error(backend, device, monkeypatch):
+    def refuse(*_, **how):
+        raise RuntimeError("Triton Error [CUDA]: out of memory")
+
+    monkeypatch.setattr("triton.JITFunction.run", refuse)
+    with pytest.raises(torch.OutOfMemoryError, match="no room to load"):
+        attn.flash(*random_qkv(device, 70, 70, DIM), backend=backend)
+
+
+def test_a_new_thread_whose_first_work_is_a_call(backend, device):
+    call = partial(attn.flash, *random_qkv(device, 300, 300, DIM), backend=backend)
+    want = call()
+    call()  # so the thread's result needs no new memory, which would give it a context
+    with ThreadPoolExecutor(1) as pool:
+        assert_same_bits(pool.submit(call).result(), want)
+
+
 @needs_cuda
 def test_the_probe_spoils_no_capture_of_another_thread(device):
     card, count = attn.probe(device), torch.zeros(1, device=device)

@@ -4,6 +4,8 @@ import importlib
 from types import ModuleType
 from typing import Any
 
+NO_ROOM = "CUDA out of memory: the driver has no room to load or start a kernel. torch.cuda.empty_cache() may make some"
+
 
 class JitError(RuntimeError):
     """NVRTC or the CUDA driver is missing, or has refused a request."""
@@ -18,7 +20,14 @@ def binding(name: str) -> ModuleType:
 
 
 def checked(result: tuple[Any, ...]) -> Any:
-    """The value in a binding's (status, value) result."""
+    """The value in a binding's (status, value) result.
+
+    A full card is no `JitError`. It passes, so no back end may be given up for it, and users catch torch's error.
+    """
     if result[0]:
+        if result[0].name == "CUDA_ERROR_OUT_OF_MEMORY":
+            import torch  # not above, because `build`'s jobs start without it
+
+            raise torch.OutOfMemoryError(NO_ROOM)
         raise JitError(f"CUDA answered {result[0].name}")
     return result[1] if len(result) == 2 else result[1:]

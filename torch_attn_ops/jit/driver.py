@@ -6,23 +6,10 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-import torch
+from . import JitError, binding, checked
 
-from . import JitError, binding
-from . import checked as _checked
-
-NO_ROOM = "CUDA out of memory: the driver has no room to load or start a kernel. torch.cuda.empty_cache() may make some"
 _TRAILING_PADDING = bytes(64)  # the driver reads a struct up to its alignment, which a tensor map raises this far
 _LARGEST_CLUSTER = 16
-
-
-def checked(result: tuple[Any, ...]) -> Any:
-    """The value in a driver's answer. A full card is no `JitError`: that passes, and users catch torch's error."""
-    if not result[0]:
-        return result[1] if len(result) == 2 else None
-    if result[0].name == "CUDA_ERROR_OUT_OF_MEMORY":
-        raise torch.OutOfMemoryError(NO_ROOM)
-    return _checked(result)
 
 
 @functools.cache

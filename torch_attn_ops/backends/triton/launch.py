@@ -10,9 +10,12 @@ from typing import Any
 
 import torch
 
+from ...jit import NO_ROOM
 from ...meta.device import Capabilities
 from ...meta.symbols import RECORDER
 from . import disk
+
+_DRIVER_IS_FULL = "Triton Error [CUDA]: out of memory"
 
 
 def writes(*paths: str) -> Callable[[Any], Any]:
@@ -32,6 +35,13 @@ def launch(kernel: Any, device: Capabilities, programs: int, *arguments: Any, **
         return
     index = device.device.index if device.device.type == "cuda" else -1  # torch ignores a negative one
     with torch.cuda.device(index), disk.guarded():
-        torch.cuda.set_device(index)  # gives a new thread a context, which Triton needs for its tensor maps
-        # The kernels write out their FMAs. One that the compiler made up could keep x - max(x) from being zero.
-        kernel[(programs,)](*arguments, enable_fp_fusion=False, **options)
+        # Asking gives a new thread the context that Triton's tensor maps need. set_device would end a green context.
+        if index >= 0:
+            torch.cuda.is_current_stream_capturing()
+        try:
+            # The kernels write out their FMAs. One that the compiler made up could keep x - max(x) from being zero.
+            kernel[(programs,)](*arguments, enable_fp_fusion=False, **options)
+        except RuntimeError as error:
+            if str(error).startswith(_DRIVER_IS_FULL):
+                raise torch.OutOfMemoryError(NO_ROOM) from error
+            raise
