@@ -79,6 +79,13 @@ def test_unaligned_caches_pass_cuda_over_unless_it_is_named(device, handed):
     assert has_aligned_rows(handed[0].v_cache)
 
 
+def test_copies_go_back_into_caches_from_inference_mode(device, handed):
+    arguments = case(device, new=2, dim=20)
+    with torch.inference_mode():
+        arguments |= {name: arguments[name].clone() for name in ("k_cache", "v_cache")}
+    check(arguments, "cuda")
+
+
 def test_kernels_get_nothing_that_is_empty(device, handed):
     check(case(device, queries=0, new=0), "cuda")
     check(case(device, cached=[0, 0], heads=0, new=1), "cuda")

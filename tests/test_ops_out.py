@@ -32,6 +32,14 @@ def test_out_with_any_strides(device, precision):
     assert (guarded[..., ::2] == 7).all()
 
 
+@pytest.mark.parametrize("step", [1, 2], ids=["in place", "through a copy"])
+def test_out_from_inference_mode(device, backend, step):
+    q, k, v = (x[:1, :1] for x in qkv(device))
+    with torch.inference_mode():
+        out = q.new_zeros(1, 1, 9, 64 * step)[..., ::step]
+    assert torch.equal(sage_out(q, k, v, out, backend=backend), sage(q, k, v, backend=backend))
+
+
 def test_packed_into_q(device):
     q, k, v = randn(*[(12, 2, 8)] * 3, device=device)
     lengths = dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), bounds([1, 6, 3], device))

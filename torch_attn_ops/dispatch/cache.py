@@ -12,7 +12,7 @@ from ..backends.limits import TABLE_DTYPES
 from ..meta.cache import CacheCall, CacheTensors
 from ..meta.rotary import Rotary, RotaryTensors
 from .choice import backend_named
-from .operands import aligned_view, empty_with_aligned_rows, has_aligned_rows, with_aligned_rows
+from .operands import aligned_view, empty_with_aligned_rows, has_aligned_rows, with_aligned_rows, writing
 from .run import choose_aloud
 
 _INT32 = torch.iinfo(torch.int32)
@@ -55,7 +55,8 @@ def use_cache(call: CacheCall, tensors: CacheTensors, out: Tensor | None, lse: T
             (tensors.v, tensors.v_cache, given.v_cache),
         ):
             if new is not None and cache is not None and copy is not None and copy.data_ptr() != cache.data_ptr():
-                cache.copy_(copy)
+                with writing(cache):
+                    cache.copy_(copy)
 
 
 def turn(rotary: Rotary, tensors: RotaryTensors, out: Tensor) -> None:

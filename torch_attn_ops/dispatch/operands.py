@@ -1,5 +1,6 @@
 """Turns the tensors that a user gave into those that `backends.Backend` promises, copying only what it must."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -113,6 +114,11 @@ def with_aligned_rows(tensor: Tensor) -> Tensor:
         return view
     once = distinct(tensor, tensor.ndim - 1)
     return empty_with_aligned_rows(once).copy_(once).expand(tensor.shape)
+
+
+def writing(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """Lets PyTorch's ops write an inference tensor, as kernels do. Otherwise they write it, and then raise."""
+    return torch.inference_mode() if tensor.is_inference() and not RECORDER.get() else contextlib.nullcontext()
 
 
 def _dense(tensor: Tensor) -> Tensor:

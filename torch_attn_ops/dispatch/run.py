@@ -27,7 +27,8 @@ def forward(call: Call, tensors: Tensors, out: Tensor, lse: Tensor | None, remai
     if tensors.staged is not None:
         tensors = operands.with_whole_batch(call, tensors, tensors.staged)
     if call.backend == "torch" or 0 in (call.batch, call.k_len) or out.numel() == 0:
-        plain.forward(call, device, tensors, out, lse, remainder)
+        with operands.writing(out):
+            plain.forward(call, device, tensors, out, lse, remainder)
         return
     if not call.options and tensors.staged is None and operands.has_aligned_rows(*tensors[:3], out):
         backend_named(call.backend).forward(call, device, tensors, out, lse, remainder)
@@ -36,7 +37,8 @@ def forward(call: Call, tensors: Tensors, out: Tensor, lse: Tensor | None, remai
     target = operands.empty_with_aligned_rows(out) if view is None else view
     backend_named(call.backend).forward(call, device, operands.for_kernels(call, tensors), target, lse, remainder)
     if view is None:
-        out.copy_(target)
+        with operands.writing(out):
+            out.copy_(target)
 
 
 def stage(staging: Staging, x: Tensor, arguments: StagingArguments, form: Form) -> None:
