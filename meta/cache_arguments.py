@@ -13,17 +13,19 @@ from .checks import (
     DESCALES,
     FLOATS,
     INTEGERS,
+    Shapes,
     Sizes,
     Spec,
     check_device,
     check_divides,
     check_dtype,
-    check_shape,
+    check_shapes,
     check_sizes,
     check_together,
     check_values,
     count_sequences,
     read_sizes,
+    term_shapes,
 )
 from .rotary_arguments import read_tables
 from .symbols import surely
@@ -160,6 +162,8 @@ _cached = functools.lru_cache(maxsize=1024)(_build)
 
 
 def _check_types(specs: Mapping[str, Spec]) -> None:
+    for name, spec in specs.items():
+        check_device(name, spec, specs["q"][2])
     check_dtype("k_cache", specs["k_cache"], (*FLOATS, _FP8))
     is_fp8 = specs["k_cache"][1] == _FP8
     like = {"v_cache": "k_cache", "v": "k", "qv": "q"} | ({} if is_fp8 else {"q": "k_cache", "k": "k_cache"})
@@ -175,7 +179,6 @@ def _check_types(specs: Mapping[str, Spec]) -> None:
             )
         if name in _DTYPES:
             check_dtype(name, spec, _DTYPES[name])
-        check_device(name, spec, specs["q"][2])
 
 
 def _read_caches(specs: Mapping[str, Spec], layout: str, queries: Sizes) -> tuple[Sizes, Sizes]:
@@ -187,17 +190,15 @@ def _read_caches(specs: Mapping[str, Spec], layout: str, queries: Sizes) -> tupl
 
 
 def _check_shapes(specs: Mapping[str, Spec], batch: int, queries: Sizes, keys: Sizes, value_dim: int) -> None:
-    allowed: dict[str, dict[str, tuple[int, ...]]] = {
-        **{name: {"(batch,)": (batch,)} for name in _BY_SEQUENCE},
+    counted = "(sequences in cu_seqlens_q,)" if "cu_seqlens_q" in specs else "(q's batch,)"
+    allowed: dict[str, Shapes] = {
+        **{name: {counted: (batch,)} for name in _BY_SEQUENCE},
         "cu_seqlens_k_new": {"(batch + 1,)": (batch + 1,)},
         "qv": {"q's with v_cache's last size": (*specs["q"][0][:-1], value_dim)},
         **{name: {"(batch, k_cache's heads)": (batch, keys.heads)} for name in DESCALES},
-        "alibi_slopes": {"(heads,)": (queries.heads,), "(batch, heads)": (batch, queries.heads)},
-        "sinks": {"(heads,)": (queries.heads,)},
+        **term_shapes(batch, queries.heads),
     }
-    for name, shapes in allowed.items():
-        if name in specs:
-            check_shape(name, specs[name], shapes)
+    check_shapes(specs, allowed)
 
 
 def _read_rows(specs: Mapping[str, Spec], batch: int, keys: Sizes) -> tuple[int, int]:

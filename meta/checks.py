@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import torch
 
 from .call import BACKENDS, SAGE_PRECISIONS
+from .overlap import named_tensors
 from .symbols import surely
 
 Spec = tuple[Sequence[int], torch.dtype, torch.device]  # all that the checks need of a tensor
+Shapes = Mapping[str, Sequence[int]]  # those that a tensor may have, each under its meaning
 
 MAX_HEAD_DIM = 576
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -52,6 +54,14 @@ def check_given(**inputs: torch.Tensor | Sequence[torch.Tensor | None] | None) -
             raise TypeError(f"{name} holds None; it must hold only tensors")
 
 
+def check_strided(arguments: Mapping[str, Any]) -> None:
+    """A `Spec` leaves out the layout. Any other has dispatch keys of its own, so a plain call needs no check."""
+    for name, x in named_tensors(arguments):
+        if x.is_nested or x.layout != torch.strided:
+            found = "is a nested tensor" if x.is_nested else f"has layout {x.layout}"
+            raise TypeError(f"{name} {found}; it must be an ordinary, strided tensor")
+
+
 def check_choice(name: str, value: str) -> None:
     if value not in _CHOICES[name]:
         raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, _CHOICES[name]))}")
@@ -72,12 +82,13 @@ def check_values(given: Mapping[str, Any]) -> None:
         raise ValueError(f"window_size is {window}; it must be (left, right), each at least 0, or -1 for unbounded")
 
 
-def read_sizes(name: str, spec: Spec, layout: str, packed_by: str = "cu_seqlens_q and cu_seqlens_k") -> Sizes:
-    """Those of q, k or v."""
+def read_sizes(name: str, spec: Spec, layout: str, packed_by: str | None = None) -> Sizes:
+    """Those of q, k or v. `packed_by` names the bounds that pack it, or that would."""
     names = _DIMENSIONS[layout]
     if len(spec[0]) != len(names):
         reason = packed_by if layout == "packed" else f"tensor_layout={layout!r}"
-        raise ValueError(f"{name} has shape {tuple(spec[0])}; with {reason} it must be ({', '.join(names)})")
+        hint = f", unless {packed_by} is given" if packed_by and len(spec[0]) == 3 else ""
+        raise ValueError(f"{name} has shape {tuple(spec[0])}; with {reason} it must be ({', '.join(names)}){hint}")
     sizes = Sizes(**dict(zip(names, spec[0], strict=True)))
     if surely(sizes.dim < 1) or surely(sizes.dim > MAX_HEAD_DIM):
         raise ValueError(f"{name} has shape {tuple(spec[0])}; its last size must be from 1 to {MAX_HEAD_DIM}")
@@ -87,10 +98,10 @@ def read_sizes(name: str, spec: Spec, layout: str, packed_by: str = "cu_seqlens_
 def check_inputs(q: Spec, k: Spec, v: Spec, layout: str, precision: str) -> tuple[Sizes, Sizes, int]:
     """The sizes of q, those of k, and v's last."""
     check_dtype("q", q, (*FLOATS, torch.float8_e4m3fn) if precision == "fp8" else FLOATS)
-    sizes = []
+    sizes, packed_by = [], "cu_seqlens_q and cu_seqlens_k" if layout == "packed" else None
     for name, spec in ("q", q), ("k", k), ("v", v):
         _check_like_q(name, spec, q[1], q[2])
-        sizes.append(read_sizes(name, spec, layout))
+        sizes.append(read_sizes(name, spec, layout, packed_by))
     queries, keys, values = sizes
     check_sizes("k", k, layout, "q", batch=queries.batch, dim=queries.dim)
     check_sizes("v", v, layout, "k", batch=keys.batch, heads=keys.heads, tokens=keys.tokens)
@@ -123,30 +134,37 @@ def check_tensor_options(specs: Mapping[str, Spec], q: Spec, queries: Sizes, key
         if name in DESCALES and q[1] != torch.float8_e4m3fn:
             raise ValueError(f"{name} is given with {q[1]} inputs; it must be None unless they are torch.float8_e4m3fn")
     batch = _count_packed(specs) if "cu_seqlens_q" in specs or "cu_seqlens_k" in specs else queries.batch
-    allowed: dict[str, dict[str, tuple[int, ...]]] = {
-        "alibi_slopes": {"(heads,)": (queries.heads,), "(batch, heads)": (batch, queries.heads)},
-        "sinks": {"(heads,)": (queries.heads,)},
-        "cu_seqlens_k": {"that of cu_seqlens_q": (batch + 1,)},
+    allowed: dict[str, Shapes] = {
+        "cu_seqlens_k": {"that of cu_seqlens_q": (batch + 1,)},  # first, since the others trust the batch
+        **term_shapes(batch, queries.heads),
         "seqused_q": {"(batch,)": (batch,)},
         "seqused_k": {"(batch,)": (batch,)},
         "seed": {"one element": (1,)},
         **{name: {"(batch, k's heads)": (batch, keys.heads)} for name in DESCALES},
     }
-    for name, shapes in allowed.items():
-        if name in specs:
-            check_shape(name, specs[name], shapes)
+    check_shapes(specs, allowed)
     if "attn_mask" in specs:
         shape, full = tuple(specs["attn_mask"][0]), (batch, queries.heads, queries.tokens, keys.tokens)
         pairs = zip(reversed(shape), reversed(full), strict=False)
         if len(shape) > 4 or any(surely(size != 1) and surely(size != target) for size, target in pairs):
             raise ValueError(
-                f"attn_mask has shape {shape}; it must broadcast to (batch, heads, queries, keys) = {full}"
+                f"attn_mask has shape {shape}; it must broadcast to (batch, heads, q's tokens, k's tokens) = {full}"
             )
     return batch
 
 
-def check_shape(name: str, spec: Spec, allowed: Mapping[str, Sequence[int]]) -> None:
-    """`allowed` has each shape under its meaning."""
+def term_shapes(batch: int, heads: int) -> dict[str, Shapes]:
+    return {"alibi_slopes": {"(heads,)": (heads,), "(batch, heads)": (batch, heads)}, "sinks": {"(heads,)": (heads,)}}
+
+
+def check_shapes(specs: Mapping[str, Spec], allowed: Mapping[str, Shapes]) -> None:
+    """Of those that are given."""
+    for name, shapes in allowed.items():
+        if name in specs:
+            check_shape(name, specs[name], shapes)
+
+
+def check_shape(name: str, spec: Spec, allowed: Shapes) -> None:
     if all(differ(spec[0], shape) for shape in allowed.values()):
         wanted = ", or ".join(f"{meaning} = {shape}" for meaning, shape in allowed.items())
         raise ValueError(f"{name} has shape {tuple(spec[0])}; it must be {wanted}")
@@ -187,12 +205,18 @@ def check_dtype(name: str, spec: Spec, allowed: tuple[torch.dtype, ...]) -> None
         raise TypeError(f"{name} has dtype {spec[1]}; it must be one of {', '.join(map(str, allowed))}")
 
 
+def check_any_float(name: str, spec: Spec) -> None:
+    """FP8 is one too. FP4 is not, since each of its elements holds two numbers."""
+    if not spec[1].is_floating_point or spec[1] == torch.float4_e2m1fn_x2:
+        raise TypeError(f"{name} has dtype {spec[1]}; it must have a float dtype of 8 bits or more")
+
+
 def check_device(name: str, spec: Spec, device: torch.device, owner: str = "q") -> None:
     if spec[2] != device:
         raise ValueError(f"{name} is on {spec[2]}; it must be on {owner}'s device, {device}")
 
 
 def _check_like_q(name: str, spec: Spec, dtype: torch.dtype, device: torch.device) -> None:
+    check_device(name, spec, device)  # first, since autocast leaves a tensor on another device in another dtype
     if spec[1] != dtype:
         raise TypeError(f"{name} has dtype {spec[1]}; it must have q's dtype, {dtype}")
-    check_device(name, spec, device)

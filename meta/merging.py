@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from .arguments import spec_of
-from .checks import FLOATS, check_choice, check_dtype, check_given, check_shape
+from .checks import FLOATS, check_choice, check_dtype, check_given, check_shape, check_strided
 
 
 def check_parts(outs: Sequence[Tensor], lses: Sequence[Tensor], layout: str) -> None:
     check_choice("tensor_layout", layout)
     check_given(outs=outs, lses=lses)
+    check_strided({"outs": outs, "lses": lses})
     if not outs or len(outs) != len(lses):
         raise ValueError(f"outs has {len(outs)} tensors and lses {len(lses)}; they must have as many, and at least one")
     shape, device = tuple(outs[0].shape), outs[0].device

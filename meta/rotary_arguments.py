@@ -11,6 +11,7 @@ from .checks import (
     FLOATS,
     INTEGERS,
     Spec,
+    check_any_float,
     check_choice,
     check_device,
     check_dtype,
@@ -84,8 +85,7 @@ def read_tables(specs: Mapping[str, Spec], cos: str, sin: str, dim: int) -> tupl
     if cos not in specs:
         return 0, 0
     for name in cos, sin:
-        if not specs[name][1].is_floating_point:
-            raise TypeError(f"{name} has dtype {specs[name][1]}; it must have a float dtype")
+        check_any_float(name, specs[name])
     shape = tuple(specs[cos][0])
     if len(shape) != 2 or surely(2 * shape[1] > dim):
         raise ValueError(f"{cos} has shape {shape}; it must be (positions, pairs), with at most {dim // 2} pairs")

@@ -14,6 +14,7 @@ from .checks import (
     INTEGERS,
     Sizes,
     Spec,
+    check_any_float,
     check_choice,
     check_device,
     check_dtype,
@@ -62,8 +63,8 @@ def _build(x: Spec, role: str, arguments: StagingArguments) -> Staging:
     for name, spec in specs.items():
         if name in _DTYPES:
             check_dtype(name, spec, _DTYPES[name])
-        elif not spec[1].is_floating_point:
-            raise TypeError(f"{name} has dtype {spec[1]}; it must have a float dtype")
+        else:
+            check_any_float(name, spec)
         check_device(name, spec, x[2], role)
     _check_norm(arguments.norm_eps, specs, sizes)
     _check_counting(specs, sizes)

@@ -137,7 +137,7 @@ T: k has dtype float32; with FP8 caches it must be one of float16, bfloat16, flo
 V: k_descale is given with bfloat16 caches; it must be None unless they are float8_e4m3fn
 V: k_descale has shape (2,); it must be (batch, k_cache's heads) = (2, 2)
 T: cache_seqlens has dtype float32; it must be one of int32, int64
-V: cache_seqlens has shape (1,); it must be (batch,) = (2,)
+V: cache_seqlens has shape (1,); it must be (q's batch,) = (2,)
 V: cache_seqlens is on meta; it must be on q's device, cpu
 V: q has shape (2, 4, 1, 64); with cu_seqlens_q it must be (tokens, heads, dim)
 V: k_cache has shape (2, 2, 8, 64), read as (batch, heads, tokens, dim); its heads must divide q's 3

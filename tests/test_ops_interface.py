@@ -212,7 +212,7 @@ ValueError: softcap is 1e-50; it must be finite and positive in fp32, or 0 for n
 ValueError: window_size is (-2, 0); it must be (left, right), each at least 0, or -1 for unbounded
 ValueError: window_size is (1, 2, 3); it must be (left, right), each at least 0, or -1 for unbounded
 TypeError: attn_mask has dtype int64; it must be one of bool, float16, bfloat16, float32, float64
-ValueError: attn_mask has shape (2, 5, 7); it must broadcast to (batch, heads, queries, keys) = (2, 4, 5, 7)
+ValueError: attn_mask has shape (2, 5, 7); it must broadcast to (batch, heads, q's tokens, k's tokens) = (2, 4, 5, 7)
 ValueError: alibi_slopes has shape (2,); it must be (heads,) = (4,), or (batch, heads) = (2, 4)
 ValueError: sinks has shape (2, 4); it must be (heads,) = (4,)
 ValueError: sinks is on meta; it must be on q's device, cpu

@@ -57,8 +57,8 @@ def test_errors_name_their_cause():
         "\n".join(lines),
         """\
 T: x has dtype int32; it must be one of float16, bfloat16, float32, float64
-V: x has shape (3, 5, 8); with tensor_layout='HND' it must be (batch, heads, tokens, dim)
-T: cos has dtype int64; it must have a float dtype
+V: x has shape (3, 5, 8); with tensor_layout='HND' it must be (batch, heads, tokens, dim), unless cu_seqlens is given
+T: cos has dtype int64; it must have a float dtype of 8 bits or more
 V: cos has shape (9, 5); it must be (positions, pairs), with at most 4 pairs
 V: sin has shape (8, 4); it must be that of cos = (9, 4)
 V: sin is on meta; it must be on x's device, cpu

@@ -108,7 +108,7 @@ ValueError: cos has shape (9, 4);
 ValueError: sin has shape (5, 3);
     it must be that of cos = (5, 4)
 TypeError: cos has dtype int64;
-    it must have a float dtype
+    it must have a float dtype of 8 bits or more
 ValueError: mean has shape (3, 8);
     it must be (batch, heads, dim) = (2, 3, 8), or (1, heads, dim) = (1, 3, 8)
 ValueError: mean is on meta;
@@ -188,7 +188,7 @@ ValueError: k has shape (2, 2, 130, 64), read as (batch, heads, tokens, dim);
 ValueError: k has shape (2, 130, 2, 64), read as (batch, tokens, heads, dim);
     its heads must divide q's 9
 ValueError: attn_mask has shape (9, 256);
-    it must broadcast to (batch, heads, queries, keys) = (2, 4, 9, 130)
+    it must broadcast to (batch, heads, q's tokens, k's tokens) = (2, 4, 9, 130)
 ValueError: seqused_k[1] is 131;
     it must be from 0 to the length of its sequence
 TypeError: out has dtype float32;
@@ -237,7 +237,7 @@ def test_no_derivative_is_silently_wrong(inputs):
     assert_same_bits(out, sage_staged(q, k, v)[0])
     with pytest.raises(NotImplementedError, match="sage_staged is for inference"):
         out.sum().backward()
-    with pytest.raises(RuntimeError, match="leaf Variable"):
+    with pytest.raises(ValueError, match="out is a leaf that requires grad"):
         sage_staged_out(q, k, v, leaf)
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
         sage_staged(forward_ad.make_dual(inputs[0], inputs[0]), k, v)

@@ -2,7 +2,7 @@
 
 from .cache import turn, use_cache, with_alignment
 from .choice import Choice, choose
-from .gradients import backward, backward_backend, check_backward, takes_given_lse
+from .gradients import backward, backward_backend, check_backward, foresee, takes_given_lse
 from .probe import probe
 from .run import forward, stage
 
@@ -12,6 +12,7 @@ __all__ = [
     "backward_backend",
     "check_backward",
     "choose",
+    "foresee",
     "forward",
     "probe",
     "stage",

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +11,8 @@ from ..backends import torch as plain
 from ..meta.backward import BackwardCall, Results, backward_of
 from ..meta.call import Call, Tensors
 from ..meta.outputs import Gradients, empty_with_remainder
+from ..meta.rotary import Rotary
+from ..meta.staging import Staging
 from . import operands
 from .choice import Choice, backend_named, choose, wanted_backend
 from .precision import is_surely_exact
@@ -21,6 +24,14 @@ def check_backward(call: Call, mask_gradient: bool) -> None:
     if wanted_backend(call) != "auto":
         choose(call)
         choose(backward_of(call, mask_gradient))
+
+
+def foresee(call: Call | Staging | Rotary, needs_gradients: bool, mask: Tensor | None) -> Choice[Any]:
+    """What a call of a public op will get. Raises what that call would, for its backward too."""
+    if needs_gradients and type(call) is Call and not call.staged and call.dtype != torch.float8_e4m3fn:
+        check_backward(call, mask is not None and mask.requires_grad)
+        return choose(call, saves=True)
+    return choose(call)
 
 
 def backward_backend(choice: Choice[Call], backend: str) -> str:

@@ -2,24 +2,23 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from ..meta.arguments import describe, positional
-from ..meta.call import Call
-from ..meta.checks import check_choice, check_given
+from ..dispatch import foresee
+from ..meta.arguments import describe, positional, spec_of
+from ..meta.call import Call, Tensors
+from ..meta.checks import check_choice, check_device, check_given, check_strided
 from ..meta.lengths import check_lengths
 from ..private.dispatcher import is_at_autograd, is_plain
 from . import inner
 from .autograd import differentiable_forward, refuse_gradient, refuse_slopes_gradient, wants_derivatives
 from .options import Fp8Options, Options, SageOptions
-from .public import Rehearsal, publish
+from .public import Function, Rehearsal, publish
 from .views import offset_base, traced_footprint
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def draw_seed(q: Tensor) -> Tensor:
@@ -42,16 +41,32 @@ def _settle_precision(options: dict[str, Any], fixed: str | None) -> None:
         check_choice("precision", options["precision"])
 
 
+def _check_tensors(call: Call, tensors: Tensors, out: Tensor | None) -> None:
+    """The checks that the inner ops make beyond describing the call."""
+    check_lengths(call, tensors)
+    if out is not None:
+        refuse_gradient(**tensors._asdict(), out=out)
+        inner.check_destination(call, tensors, out, traced_footprint)
+    refuse_slopes_gradient(tensors.alibi_slopes)
+
+
 def _composite(with_lse: bool, with_out: bool, precision: str | None) -> Callable[..., Any]:
     def composite(keys: Any, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None = None, **options: Any) -> Any:
         if q is None or k is None or v is None or (with_out and out is None):
             check_given(q=q, k=k, v=v, out=out)
+        if not (plain := is_plain(keys)):
+            check_strided({"q": q, "k": k, "v": v, "out": out, **options})
         _settle_precision(options, precision)
-        if options.get("dropout_p"):
-            describe(q, k, v, positional(options), traced=True)
-            options["seed"] = draw_seed(q)
         # Where nothing would see the inner op, two more trips through the dispatcher would double a call's host time.
-        direct = is_plain(keys) and not wants_derivatives(q, k, v, out, **options)
+        direct = plain and not wants_derivatives(q, k, v, out, **options)
+        if options.get("dropout_p"):
+            call, tensors = describe(q, k, v, positional(options), traced=not plain)
+            if plain:  # any other may have no data or device to ask
+                _check_tensors(call, tensors, out)
+                foresee(call, not direct, tensors.attn_mask)
+            elif out is not None:
+                check_device("out", spec_of(out), call.device)
+            options["seed"] = draw_seed(q)
         if out is not None and not direct and offset_base(out) is not None:
             refuse_gradient(q=q, k=k, v=v, out=out, **options)
             inner.check_destination(*describe(q, k, v, positional(options), traced=True), out, traced_footprint)
@@ -74,11 +89,7 @@ def _rehearsal(precision: str | None) -> Rehearsal:
     def rehearse(inputs: dict[str, Any], options: dict[str, Any]) -> Call:
         _settle_precision(options, precision)
         call, tensors = describe(inputs["q"], inputs["k"], inputs["v"], positional(options), traced=True)
-        check_lengths(call, tensors)
-        if "out" in inputs:
-            refuse_gradient(**inputs, **options)
-            inner.check_destination(call, tensors, inputs["out"], traced_footprint)
-        refuse_slopes_gradient(tensors.alibi_slopes)
+        _check_tensors(call, tensors, inputs.get("out"))
         return call
 
     return rehearse

@@ -10,18 +10,17 @@ from typing_extensions import Unpack
 from ..dispatch import with_alignment
 from ..meta.cache import CacheCall, CacheTensors
 from ..meta.cache_arguments import CacheArguments, describe_cache
-from ..meta.checks import check_given
+from ..meta.checks import check_given, check_strided
 from ..meta.lengths import check_sequences
 from ..meta.overlap import check_caches
 from ..meta.symbols import surely
 from ..private.dispatcher import is_plain
 from ..private.tensors import hides_its_base
 from . import cache_inner
-from .attention import Function
 from .autocast import autocast_to_cache
 from .autograd import needs_graph, wants_derivatives
 from .options import CacheOptions
-from .public import publish
+from .public import Function, publish
 from .views import traced_footprint
 
 
@@ -68,7 +67,9 @@ def _operator(function: Function) -> Function:
         if q is None or k_cache is None or v_cache is None or lengths is None:
             check_given(q=q, k_cache=k_cache, v_cache=v_cache, cache_seqlens=lengths)
         inputs = q, k_cache, v_cache, lengths
-        direct = is_plain(keys) and not wants_derivatives(*inputs, **options)
+        if not (plain := is_plain(keys)):
+            check_strided({"q": q, "k_cache": k_cache, "v_cache": v_cache, "cache_seqlens": lengths, **options})
+        direct = plain and not wants_derivatives(*inputs, **options)
         results = (cache_inner.run_whole if direct else _in_steps)(inputs, options, with_lse)
         return results if with_lse else results[0]
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..dispatch import Choice, check_backward, choose
-from ..meta.call import Call
+from ..dispatch import Choice, foresee
+from ..meta.checks import check_strided
 from ..private.autograd import any_requires_grad
 from ..private.dispatcher import check_types
 from .public import PUBLIC
@@ -35,6 +35,7 @@ def explain(op: object, /, *args: Any, **kwargs: Any) -> Choice[Any]:
         elif not isinstance(value, Tensor):
             raise TypeError(f"{name} is a {type(value).__name__}; it must be a tensor")
     check_types(getattr(torch.ops.attn, function.__name__).default, *inputs.values(), **options)
+    check_strided(inputs | options)
     if options.get("window_size") is not None:  # the dispatcher takes any sequence of integers, and tensors too
         options["window_size"] = [operator.index(side) for side in options["window_size"]]
     for name, value in cast(inputs, options).items() if cast else ():
@@ -43,8 +44,4 @@ def explain(op: object, /, *args: Any, **kwargs: Any) -> Choice[Any]:
     # inherit 1 for 1.0.
     call = rehearse(inputs, options)
     needs_gradients = torch.is_grad_enabled() and any_requires_grad(*inputs.values(), **options)
-    if needs_gradients and type(call) is Call and not call.staged and call.dtype != torch.float8_e4m3fn:
-        mask = options.get("attn_mask")
-        check_backward(call, mask is not None and mask.requires_grad)
-        return choose(call, saves=True)
-    return choose(call)
+    return foresee(call, needs_gradients, options.get("attn_mask"))

@@ -1,17 +1,19 @@
 """Registers a public op from its function, whose signature is the op's schema."""
 
 import inspect
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, get_args
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar, get_args
 
 from torch import Tensor
 
 from ..meta.call import Call
+from ..meta.checks import check_strided
 from ..meta.rotary import Rotary
 from ..meta.staging import Staging
 from .autocast import Cast, autocast, register_autocast
 from .library import define, implement, parameters, schema_of
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 Rehearsal = Callable[[dict[str, Any], dict[str, Any]], Call | Staging | Rotary]
 
 
@@ -51,12 +53,25 @@ def publish(
     op = define(name, f"({typed}, *, {schema_of(names)}) -> {returns}")
     implement(name, "CompositeImplicitAutograd", composite, with_keyset=True)
     if cast is not None:
-        register_autocast(name, op, [p.name for p in inputs], cast)
+        register_autocast(name, op, [p.name for p in inputs], _explained(cast))
     if maps:
         # On vmap's mode and not on its tensors, so that it sees dropout's draw even in a call with no mapped input.
         implement(name, "FuncTorchVmapMode", _under_vmap(composite, [p.name for p in inputs], cast), with_keyset=True)
     vars(function)["__signature__"] = signature.replace(parameters=inputs + parameters(names))
     PUBLIC.update(dict.fromkeys((function, op, op.overloadpacket), Public(function, rehearse, cast)))
+
+
+def _explained(cast: Cast) -> Cast:
+    """A cast comes before the op's checks, and may trip over a tensor that they would refuse by name."""
+
+    def explained(inputs: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
+        try:
+            return cast(inputs, options)
+        except Exception:
+            check_strided({**inputs, **options})
+            raise
+
+    return explained
 
 
 def _under_vmap(composite: Callable[..., Any], inputs: Sequence[str], cast: Cast | None) -> Callable[..., Any]:

@@ -7,7 +7,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from .. import dispatch
-from ..meta.checks import check_given
+from ..meta.checks import check_given, check_strided
 from ..meta.lengths import check_packing
 from ..meta.rotary import Rotary
 from ..meta.rotary_arguments import RotaryArguments, describe_rotary
@@ -46,7 +46,9 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor, **options: Unpack[RotaryOptions]
 def _composite(keys: Any, x: Tensor, cos: Tensor, sin: Tensor, **options: Any) -> Any:
     if x is None or cos is None or sin is None:
         check_given(x=x, cos=cos, sin=sin)
-    direct = is_plain(keys) and not wants_derivatives(x, cos, sin)
+    if not (plain := is_plain(keys)):
+        check_strided({"x": x, "cos": cos, "sin": sin, **options})
+    direct = plain and not wants_derivatives(x, cos, sin)
     return (_real if direct else _op)(x, cos, sin, *RotaryArguments(**options))
 
 

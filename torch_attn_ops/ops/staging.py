@@ -1,25 +1,27 @@
 """The public ops that quantize q, k and v one at a time, and attend over the results. They are for inference."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from ..meta.arguments import positional
-from ..meta.call import Call
-from ..meta.checks import check_given
+from ..dispatch import choose
+from ..meta.arguments import positional, spec_of
+from ..meta.call import Call, Tensors
+from ..meta.checks import check_device, check_given, check_strided
 from ..meta.forms import describe_staged
 from ..meta.lengths import check_lengths, check_used
 from ..meta.staging import Staging
 from ..meta.staging_arguments import StagingArguments, describe_staging
 from ..private.dispatcher import is_plain
 from . import inner
-from .attention import Function, draw_seed
+from .attention import draw_seed
+from .autocast import autocast
 from .autograd import wants_derivatives
 from .options import KeyOptions, QueryOptions, StagedOptions, ValueOptions
-from .public import publish
+from .public import Function, publish
 from .views import offset_base, traced_footprint
 
 
@@ -27,8 +29,11 @@ def _quantizer(function: Function) -> Function:
     role = function.__name__[-1]
 
     def composite(keys: Any, x: Tensor, **options: Any) -> Any:
-        check_given(**{role: x})
-        direct = is_plain(keys) and not wants_derivatives(x, **options)
+        if x is None:
+            check_given(**{role: x})
+        if not (plain := is_plain(keys)):
+            check_strided({role: x, **options})
+        direct = plain and not wants_derivatives(x, **options)
         return (inner.run_quantize if direct else inner.quantize)(x, role, *StagingArguments(**options))
 
     def rehearse(inputs: dict[str, Any], options: dict[str, Any]) -> Staging:
@@ -40,16 +45,43 @@ def _quantizer(function: Function) -> Function:
     return function
 
 
+def _check_writable(out: Tensor) -> None:
+    if out is None:
+        check_given(out=out)
+    if out.requires_grad and out.is_leaf and torch.is_grad_enabled():
+        raise ValueError("out is a leaf that requires grad, so it cannot be written; detach it, or use torch.no_grad()")
+
+
+def _cast(inputs: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    if "out" in inputs:  # the op may see only a temporary in its place
+        _check_writable(inputs["out"])
+    return autocast(inputs, options)
+
+
+def _check_tensors(call: Call, tensors: Tensors, out: Tensor | None = None) -> None:
+    """The checks that the inner ops make beyond describing the call."""
+    check_lengths(call, tensors)
+    if out is not None:
+        inner.check_destination(call, tensors, out, traced_footprint)
+
+
 def _attender(function: Function) -> Function:
     with_out = function.__name__.endswith("_out")
 
     def composite(keys: Any, q: list[Tensor], k: list[Tensor], v: list[Tensor], *out: Tensor, **options: Any) -> Any:
         if with_out:
-            check_given(out=out[0])
+            _check_writable(out[0])
+        if not (plain := is_plain(keys)):
+            check_strided({"q": q, "k": k, "v": v, "out": out, **options})
         if options.get("dropout_p"):
-            describe_staged(q, k, v, positional(options), traced=True)
+            call, tensors = describe_staged(q, k, v, positional(options), traced=not plain)
+            if plain:  # any other may have no data or device to ask
+                _check_tensors(call, tensors, *out)
+                choose(call)
+            elif with_out:
+                check_device("out", spec_of(out[0]), call.device)
             options["seed"] = draw_seed(q[0])
-        direct = is_plain(keys) and not wants_derivatives(*q, *k, *v, *out, **options)
+        direct = plain and not wants_derivatives(*q, *k, *v, *out, **options)
         if with_out and not direct and offset_base(out[0]) is not None:
             inner.check_destination(
                 *describe_staged(q, k, v, positional(options), traced=True), out[0], traced_footprint
@@ -62,12 +94,10 @@ def _attender(function: Function) -> Function:
 
     def rehearse(inputs: dict[str, Any], options: dict[str, Any]) -> Call:
         call, tensors = describe_staged(inputs["q"], inputs["k"], inputs["v"], positional(options), traced=True)
-        check_lengths(call, tensors)
-        if with_out:
-            inner.check_destination(call, tensors, inputs["out"], traced_footprint)
+        _check_tensors(call, tensors, inputs.get("out"))
         return call
 
-    publish(function, "(Tensor(a!), Tensor)" if with_out else "(Tensor out, Tensor lse)", composite, rehearse)
+    publish(function, "(Tensor(a!), Tensor)" if with_out else "(Tensor out, Tensor lse)", composite, rehearse, _cast)
     return function
 
 
