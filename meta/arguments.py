@@ -4,10 +4,30 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .call import TENSOR_OPTIONS, Call, Tensors
-from .checks import Spec, check_inputs, check_tensor_options, check_values
+from .checks import (
+    DESCALES,
+    FLOATS,
+    INTEGERS,
+    Shapes,
+    Sizes,
+    Spec,
+    check_device,
+    check_divides,
+    check_dtype,
+    check_like_q,
+    check_shapes,
+    check_sizes,
+    check_together,
+    check_values,
+    count_sequences,
+    read_sizes,
+    read_window,
+    term_shapes,
+)
 from .symbols import surely
 
 
@@ -42,6 +62,13 @@ class Arguments(NamedTuple):
 
 
 _PLAIN = frozenset(Arguments._fields[: Arguments._fields.index("attn_mask")])  # these are hashable as they are
+_DTYPES = {
+    "attn_mask": (torch.bool, *FLOATS),
+    "alibi_slopes": FLOATS,
+    "sinks": FLOATS,
+    "seed": (torch.int64,),
+    **dict.fromkeys(DESCALES, (torch.float32,)),
+}
 
 
 def positional(options: Mapping[str, Any]) -> tuple[Any, ...]:
@@ -82,12 +109,10 @@ def build(q: Spec, k: Spec, v: Spec, values: tuple[Any, ...]) -> Call:
     check_values(given)
     specs = {name: given[name] for name in TENSOR_OPTIONS if given[name] is not None}
     layout = "packed" if "cu_seqlens_q" in specs or "cu_seqlens_k" in specs else given["tensor_layout"]
-    queries, keys, value_dim = check_inputs(q, k, v, layout, given["precision"])
-    batch = check_tensor_options(specs, q, queries, keys)
-    left, right = given["window_size"] or (-1, -1)
-    options = specs.keys() - {"seed"} | {name for name in ("softcap", "dropout_p") if given[name]}
-    if not (surely(left == -1) and surely(right == -1)):
-        options.add("window_size")
+    queries, keys, value_dim = _check_inputs(q, k, v, layout, given["precision"])
+    batch = _check_tensor_options(specs, q, queries, keys)
+    window, options = read_window(given)
+    options |= specs.keys() - {"seed"} | {name for name in ("softcap", "dropout_p") if given[name]}
     return Call(
         device=q[2],
         dtype=q[1],
@@ -102,7 +127,7 @@ def build(q: Spec, k: Spec, v: Spec, values: tuple[Any, ...]) -> Call:
         scale=given["scale"],
         is_causal=given["is_causal"],
         align=given["align"],
-        window=(left, right),
+        window=window,
         softcap=given["softcap"],
         dropout_p=given["dropout_p"],
         deterministic=given["deterministic"],
@@ -111,6 +136,54 @@ def build(q: Spec, k: Spec, v: Spec, values: tuple[Any, ...]) -> Call:
         backend=given["backend"],
         dense_bias=_is_dense_bias(specs.get("attn_mask")),
     )
+
+
+def _check_inputs(q: Spec, k: Spec, v: Spec, layout: str, precision: str) -> tuple[Sizes, Sizes, int]:
+    """The sizes of q, those of k, and v's last."""
+    check_dtype("q", q, (*FLOATS, torch.float8_e4m3fn) if precision == "fp8" else FLOATS)
+    sizes, packed_by = [], "cu_seqlens_q and cu_seqlens_k" if layout == "packed" else None
+    for name, spec in ("q", q), ("k", k), ("v", v):
+        check_like_q(name, spec, q[1], q[2])
+        sizes.append(read_sizes(name, spec, layout, packed_by))
+    queries, keys, values = sizes
+    check_sizes("k", k, layout, "q", batch=queries.batch, dim=queries.dim)
+    check_sizes("v", v, layout, "k", batch=keys.batch, heads=keys.heads, tokens=keys.tokens)
+    check_divides("k", k, layout, keys.heads, queries.heads)
+    return queries, keys, values.dim
+
+
+def _check_tensor_options(specs: Mapping[str, Spec], q: Spec, queries: Sizes, keys: Sizes) -> int:
+    """The number of sequences."""
+    for name, spec in specs.items():
+        check_dtype(name, spec, _DTYPES.get(name, INTEGERS))
+        check_device(name, spec, q[2])
+        if name in DESCALES and q[1] != torch.float8_e4m3fn:
+            raise ValueError(f"{name} is given with {q[1]} inputs; it must be None unless they are torch.float8_e4m3fn")
+    batch = _count_packed(specs) if "cu_seqlens_q" in specs or "cu_seqlens_k" in specs else queries.batch
+    allowed: dict[str, Shapes] = {
+        "cu_seqlens_k": {"that of cu_seqlens_q": (batch + 1,)},  # first, since the others trust the batch
+        **term_shapes(batch, queries.heads),
+        "seqused_q": {"(batch,)": (batch,)},
+        "seqused_k": {"(batch,)": (batch,)},
+        "seed": {"one element": (1,)},
+        **{name: {"(batch, k's heads)": (batch, keys.heads)} for name in DESCALES},
+    }
+    check_shapes(specs, allowed)
+    if "attn_mask" in specs:
+        shape, full = tuple(specs["attn_mask"][0]), (batch, queries.heads, queries.tokens, keys.tokens)
+        pairs = zip(reversed(shape), reversed(full), strict=False)
+        if len(shape) > 4 or any(surely(size != 1) and surely(size != target) for size, target in pairs):
+            raise ValueError(
+                f"attn_mask has shape {shape}; it must broadcast to (batch, heads, q's tokens, k's tokens) = {full}"
+            )
+    return batch
+
+
+def _count_packed(specs: Mapping[str, Spec]) -> int:
+    check_together(specs, "cu_seqlens_q", "cu_seqlens_k")
+    if "attn_mask" in specs:
+        raise ValueError("attn_mask is given; it must be None with packed sequences (cu_seqlens_q and cu_seqlens_k)")
+    return count_sequences("cu_seqlens_q", specs["cu_seqlens_q"])
 
 
 def _is_dense_bias(mask: Spec | None) -> bool:

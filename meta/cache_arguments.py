@@ -25,6 +25,7 @@ from .checks import (
     check_values,
     count_sequences,
     read_sizes,
+    read_window,
     term_shapes,
 )
 from .rotary_arguments import read_tables
@@ -115,10 +116,8 @@ def _build(names: tuple[str, ...], *values: Any) -> CacheCall:
     new_len = _read_new(specs, new_layout, batch, keys, cached) if "k" in specs else 0
     positions, rotary_dim = read_tables(specs, "rotary_cos", "rotary_sin", queries.dim)
 
-    left, right = given["window_size"] or (-1, -1)
-    options = specs.keys() - set(_INPUTS) | ({"softcap"} if given["softcap"] else set())
-    if not (surely(left == -1) and surely(right == -1)):
-        options.add("window_size")
+    window, options = read_window(given)
+    options |= specs.keys() - set(_INPUTS) | ({"softcap"} if given["softcap"] else set())
     if surely(rotary_dim == 0):
         options -= {"rotary_cos", "rotary_sin", "rotary_seqlens"}
     return CacheCall(
@@ -135,7 +134,7 @@ def _build(names: tuple[str, ...], *values: Any) -> CacheCall:
         scale=given["scale"],
         is_causal=given["is_causal"],
         align="bottom_right",
-        window=(left, right),
+        window=window,
         softcap=given["softcap"],
         dropout_p=0.0,
         deterministic=False,

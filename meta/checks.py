@@ -1,4 +1,4 @@
-"""The checks of shapes, dtypes, devices and option values. Each error names the argument."""
+"""The checks of shapes, dtypes, devices and option values that the ops share. Each error names the argument."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -29,13 +29,6 @@ _DIMENSIONS = {
     "packed": ("tokens", "heads", "dim"),
 }
 DESCALES = ("q_descale", "k_descale", "v_descale")
-_DTYPES = {
-    "attn_mask": (torch.bool, *FLOATS),
-    "alibi_slopes": FLOATS,
-    "sinks": FLOATS,
-    "seed": (torch.int64,),
-    **dict.fromkeys(DESCALES, (torch.float32,)),
-}
 
 
 class Sizes(NamedTuple):
@@ -82,6 +75,12 @@ def check_values(given: Mapping[str, Any]) -> None:
         raise ValueError(f"window_size is {window}; it must be (left, right), each at least 0, or -1 for unbounded")
 
 
+def read_window(given: Mapping[str, Any]) -> tuple[tuple[int, int], set[str]]:
+    """(left, right), and "window_size" for `Call.options` if either side is bounded."""
+    left, right = given["window_size"] or (-1, -1)
+    return (left, right), set() if surely(left == -1) and surely(right == -1) else {"window_size"}
+
+
 def read_sizes(name: str, spec: Spec, layout: str, packed_by: str | None = None) -> Sizes:
     """Those of q, k or v. `packed_by` names the bounds that pack it, or that would."""
     names = _DIMENSIONS[layout]
@@ -93,20 +92,6 @@ def read_sizes(name: str, spec: Spec, layout: str, packed_by: str | None = None)
     if surely(sizes.dim < 1) or surely(sizes.dim > MAX_HEAD_DIM):
         raise ValueError(f"{name} has shape {tuple(spec[0])}; its last size must be from 1 to {MAX_HEAD_DIM}")
     return sizes
-
-
-def check_inputs(q: Spec, k: Spec, v: Spec, layout: str, precision: str) -> tuple[Sizes, Sizes, int]:
-    """The sizes of q, those of k, and v's last."""
-    check_dtype("q", q, (*FLOATS, torch.float8_e4m3fn) if precision == "fp8" else FLOATS)
-    sizes, packed_by = [], "cu_seqlens_q and cu_seqlens_k" if layout == "packed" else None
-    for name, spec in ("q", q), ("k", k), ("v", v):
-        _check_like_q(name, spec, q[1], q[2])
-        sizes.append(read_sizes(name, spec, layout, packed_by))
-    queries, keys, values = sizes
-    check_sizes("k", k, layout, "q", batch=queries.batch, dim=queries.dim)
-    check_sizes("v", v, layout, "k", batch=keys.batch, heads=keys.heads, tokens=keys.tokens)
-    check_divides("k", k, layout, keys.heads, queries.heads)
-    return queries, keys, values.dim
 
 
 def check_sizes(name: str, spec: Spec, layout: str, other: str, **wanted: int) -> None:
@@ -124,33 +109,6 @@ def check_divides(name: str, spec: Spec, layout: str, kv_heads: int, heads: int)
 
 def _read_as(name: str, spec: Spec, layout: str) -> str:
     return f"{name} has shape {tuple(spec[0])}, read as ({', '.join(_DIMENSIONS[layout])})"
-
-
-def check_tensor_options(specs: Mapping[str, Spec], q: Spec, queries: Sizes, keys: Sizes) -> int:
-    """The number of sequences."""
-    for name, spec in specs.items():
-        check_dtype(name, spec, _DTYPES.get(name, INTEGERS))
-        check_device(name, spec, q[2])
-        if name in DESCALES and q[1] != torch.float8_e4m3fn:
-            raise ValueError(f"{name} is given with {q[1]} inputs; it must be None unless they are torch.float8_e4m3fn")
-    batch = _count_packed(specs) if "cu_seqlens_q" in specs or "cu_seqlens_k" in specs else queries.batch
-    allowed: dict[str, Shapes] = {
-        "cu_seqlens_k": {"that of cu_seqlens_q": (batch + 1,)},  # first, since the others trust the batch
-        **term_shapes(batch, queries.heads),
-        "seqused_q": {"(batch,)": (batch,)},
-        "seqused_k": {"(batch,)": (batch,)},
-        "seed": {"one element": (1,)},
-        **{name: {"(batch, k's heads)": (batch, keys.heads)} for name in DESCALES},
-    }
-    check_shapes(specs, allowed)
-    if "attn_mask" in specs:
-        shape, full = tuple(specs["attn_mask"][0]), (batch, queries.heads, queries.tokens, keys.tokens)
-        pairs = zip(reversed(shape), reversed(full), strict=False)
-        if len(shape) > 4 or any(surely(size != 1) and surely(size != target) for size, target in pairs):
-            raise ValueError(
-                f"attn_mask has shape {shape}; it must broadcast to (batch, heads, q's tokens, k's tokens) = {full}"
-            )
-    return batch
 
 
 def term_shapes(batch: int, heads: int) -> dict[str, Shapes]:
@@ -171,7 +129,7 @@ def check_shape(name: str, spec: Spec, allowed: Shapes) -> None:
 
 
 def check_out(out: Spec, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
-    _check_like_q("out", out, dtype, device)
+    check_like_q("out", out, dtype, device)
     if differ(out[0], shape):
         raise ValueError(f"out has shape {tuple(out[0])}; it must be {tuple(shape)}: q's shape with v's last size")
 
@@ -180,13 +138,6 @@ def check_together(specs: Mapping[str, Spec], first: str, second: str) -> None:
     for name, other in (first, second), (second, first):
         if other in specs and name not in specs:
             raise ValueError(f"{name} is None; it must be given together with {other}")
-
-
-def _count_packed(specs: Mapping[str, Spec]) -> int:
-    check_together(specs, "cu_seqlens_q", "cu_seqlens_k")
-    if "attn_mask" in specs:
-        raise ValueError("attn_mask is given; it must be None with packed sequences (cu_seqlens_q and cu_seqlens_k)")
-    return count_sequences("cu_seqlens_q", specs["cu_seqlens_q"])
 
 
 def count_sequences(name: str, bounds: Spec) -> int:
@@ -216,7 +167,7 @@ def check_device(name: str, spec: Spec, device: torch.device, owner: str = "q") 
         raise ValueError(f"{name} is on {spec[2]}; it must be on {owner}'s device, {device}")
 
 
-def _check_like_q(name: str, spec: Spec, dtype: torch.dtype, device: torch.device) -> None:
+def check_like_q(name: str, spec: Spec, dtype: torch.dtype, device: torch.device) -> None:
     check_device(name, spec, device)  # first, since autocast leaves a tensor on another device in another dtype
     if spec[1] != dtype:
         raise TypeError(f"{name} has dtype {spec[1]}; it must have q's dtype, {dtype}")
