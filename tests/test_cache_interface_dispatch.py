@@ -10,6 +10,7 @@ from torch_attn_ops import explain, kvcache, kvcache_with_lse, rotary
 from torch_attn_ops.backends import torch as plain
 from torch_attn_ops.backends.torch import cache as torch_cache
 from torch_attn_ops.dispatch import cache, choice
+from torch_attn_ops.dispatch import rotary as dispatch_rotary
 from torch_attn_ops.dispatch.operands import has_aligned_rows
 from torch_attn_ops.meta import lengths
 
@@ -26,7 +27,7 @@ def handed(monkeypatch):
 
     entries = {"cache_refusals": plain.cache_refusals, "rotary_refusals": plain.rotary_refusals}
     stand_in = SimpleNamespace(use_cache=recorded(plain.use_cache), turn=recorded(plain.turn), **entries)
-    for module in cache, choice:
+    for module in cache, choice, dispatch_rotary:
         monkeypatch.setattr(module, "backend_named", lambda name: stand_in)
     monkeypatch.setattr(lengths, "_may_read", lambda device: False)
     monkeypatch.setattr(choice, "_choose", choice._choose.__wrapped__)

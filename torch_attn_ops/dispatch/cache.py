@@ -1,21 +1,24 @@
-"""Hands a call on a KV cache, or of the rotary, to its back end, with tensors that the back end can address."""
+"""Hands a call on a KV cache to its back end, with tensors that the back end can address."""
 
 import dataclasses
 import functools
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from ..backends import torch as plain
-from ..backends.limits import TABLE_DTYPES
 from ..meta.cache import CacheCall, CacheTensors
-from ..meta.rotary import Rotary, RotaryTensors
 from .choice import backend_named
-from .operands import aligned_view, empty_with_aligned_rows, has_aligned_rows, with_aligned_rows, writing
+from .operands import (
+    aligned_view,
+    as_indices,
+    as_tables,
+    empty_with_aligned_rows,
+    has_aligned_rows,
+    with_aligned_rows,
+    writing,
+)
 from .run import choose_aloud
-
-_INT32 = torch.iinfo(torch.int32)
 
 
 def with_alignment(call: CacheCall, tensors: CacheTensors) -> CacheCall:
@@ -59,24 +62,6 @@ def use_cache(call: CacheCall, tensors: CacheTensors, out: Tensor | None, lse: T
                     cache.copy_(copy)
 
 
-def turn(rotary: Rotary, tensors: RotaryTensors, out: Tensor) -> None:
-    """Write the turned x into the contiguous `out`."""
-    choice = choose_aloud(rotary)
-    rotary, device = choice.call, choice.device
-    if tensors.offsets is not None and tensors.offsets.shape != (rotary.batch,):
-        tensors = tensors._replace(offsets=tensors.offsets.expand(rotary.batch))
-    if rotary.backend == "torch" or 0 in (out.numel(), rotary.batch, rotary.positions, rotary.rotary_dim):
-        plain.turn(rotary, device, tensors, out)
-        return
-    cos, sin = _tables(tensors.cos, tensors.sin)
-    offsets, bounds = (None if x is None else _indices(x) for x in (tensors.offsets, tensors.cu_seqlens))
-    tensors = RotaryTensors(with_aligned_rows(tensors.x), cos, sin, offsets, bounds)
-    target = out if has_aligned_rows(out) else empty_with_aligned_rows(out)
-    backend_named(rotary.backend).turn(rotary, device, tensors, target)
-    if target is not out:
-        out.copy_(target)
-
-
 def _is_empty(call: CacheCall) -> bool:
     """Whether a kernel would be given a tensor with no memory to clamp its indices to."""
     lacks_positions = call.rotary_dim > 0 and call.rotary_positions == 0
@@ -90,8 +75,8 @@ Conversion = Callable[[Tensor], Tensor]
 def _conversions(call: CacheCall) -> tuple[list[str], list[tuple[str, Conversion]]]:
     """Those of the call's tensors that need aligned rows, and each other that may need a conversion, with it."""
     by_name: dict[str, Conversion] = {
-        **dict.fromkeys(("cache_seqlens", "page_table", "cache_batch_idx", "cache_leftpad"), _indices),
-        **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k_new", "rotary_seqlens"), _indices),
+        **dict.fromkeys(("cache_seqlens", "page_table", "cache_batch_idx", "cache_leftpad"), as_indices),
+        **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k_new", "rotary_seqlens"), as_indices),
         "alibi_slopes": lambda slopes: slopes.float().expand(call.batch, call.heads),
         "sinks": lambda sinks: sinks.float().contiguous(),
     }
@@ -108,31 +93,9 @@ def _converted(call: CacheCall, tensors: CacheTensors) -> CacheTensors:
         if (x := getattr(tensors, name)) is not None and (converted := convert(x)) is not x:
             changed[name] = converted
     if tensors.rotary_cos is not None and tensors.rotary_sin is not None and call.rotary_dim:
-        cos, sin = _tables(tensors.rotary_cos, tensors.rotary_sin)
+        cos, sin = as_tables(tensors.rotary_cos, tensors.rotary_sin)
         if cos is not tensors.rotary_cos or sin is not tensors.rotary_sin:
             changed |= {"rotary_cos": cos, "rotary_sin": sin}
         if "cache_seqlens" in changed and "rotary_seqlens" not in call.options:
             changed["rotary_seqlens"] = changed["cache_seqlens"]
     return tensors._replace(**changed) if changed else tensors
-
-
-def _indices(indices: Tensor) -> Tensor:
-    if indices.dtype != torch.int32:
-        # Clamped first, or a value that is out of range could wrap around to one that is not.
-        indices = indices.clamp(_INT32.min, _INT32.max).int()
-    return _with_dense_rows(indices)
-
-
-def _tables(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    if cos.dtype != sin.dtype or cos.dtype not in TABLE_DTYPES:
-        cos, sin = cos.float(), sin.float()
-    return _with_dense_rows(cos), _with_dense_rows(sin)
-
-
-def _with_dense_rows(tensor: Tensor) -> Tensor:
-    strides = tensor.stride()
-    if strides[-1] == 1:
-        return tensor
-    if tensor.shape[-1] == 1:
-        return tensor.as_strided(tensor.shape, (*strides[:-1], 1))
-    return tensor.clone(memory_format=torch.contiguous_format)

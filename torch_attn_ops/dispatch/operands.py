@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ..backends.limits import MAX_LENGTH
+from ..backends.limits import MAX_LENGTH, TABLE_DTYPES
 from ..backends.masks import compact, distinct, key_shares
 from ..meta.backward import Results
 from ..meta.call import Call, Staged, Tensors
@@ -19,6 +19,7 @@ from ..meta.staging_arguments import StagingArguments
 from ..meta.symbols import RECORDER, surely
 
 ALIGNMENT = 16  # bytes
+_INT32 = torch.iinfo(torch.int32)
 
 AnyForm = TypeVar("AnyForm", QuantizedQueries, QuantizedKeys, QuantizedValues)
 
@@ -119,6 +120,28 @@ def with_aligned_rows(tensor: Tensor) -> Tensor:
 def writing(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
     """Lets PyTorch's ops write an inference tensor, as kernels do. Otherwise they write it, and then raise."""
     return torch.inference_mode() if tensor.is_inference() and not RECORDER.get() else contextlib.nullcontext()
+
+
+def as_indices(indices: Tensor) -> Tensor:
+    if indices.dtype != torch.int32:
+        # Clamped first, or a value that is out of range could wrap around to one that is not.
+        indices = indices.clamp(_INT32.min, _INT32.max).int()
+    return _with_dense_rows(indices)
+
+
+def as_tables(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    if cos.dtype != sin.dtype or cos.dtype not in TABLE_DTYPES:
+        cos, sin = cos.float(), sin.float()
+    return _with_dense_rows(cos), _with_dense_rows(sin)
+
+
+def _with_dense_rows(tensor: Tensor) -> Tensor:
+    strides = tensor.stride()
+    if strides[-1] == 1:
+        return tensor
+    if tensor.shape[-1] == 1:
+        return tensor.as_strided(tensor.shape, (*strides[:-1], 1))
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _dense(tensor: Tensor) -> Tensor:
