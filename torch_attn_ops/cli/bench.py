@@ -1,33 +1,17 @@
-"""`bench`: its arguments and its report."""
+"""`bench`: its arguments."""
 
-import dataclasses
 import importlib
 import json
 import math
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import torch
 import typer
-from rich.console import Console
 
-from . import (
-    backward,
-    backward_rows,
-    cases,
-    contenders,
-    decode,
-    decode_rows,
-    environment,
-    options,
-    overhead,
-    shapes,
-    sweep,
-    tables,
-    timing,
-)
-from .console import progress_bar, refuse, stderr, stdout
-from .measure import compare, compare_case, mean_speedups
+from . import backward_rows, cases, contenders, decode_rows, environment, options, shapes, sweep, timing
+from .console import refuse, stderr, stdout
+from .sections import Sections
 
 CPU_SHAPES = ["1,4,512,64", "1,4/2,512,128,causal"]
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
@@ -121,92 +105,26 @@ def bench(
         _check_plot(plot, chosen)
 
     console = stderr if as_json else stdout
-    report = environment.header(where) | {"dtype": dtype, "rounds": rounds, "seconds": seconds}
-    title = f"{report['card']}, {dtype}, torch {torch.__version__}"
+    header = environment.header(where) | {"dtype": dtype, "rounds": rounds, "seconds": seconds}
+    title = f"{header['card']}, {dtype}, torch {torch.__version__}"
     console.print(title, style="bold")
-    how: dict[str, Any] = {"dtype": element, "backend": backend, "rounds": rounds, "seconds": seconds}
-    comparisons, outcomes, decoded = {}, {}, {}
-    for number, (label, shape) in enumerate(chosen.items(), 1):
-        with progress_bar(f"{label} ({number} of {len(chosen)})", rounds * len(names)) as advance:
-            comparisons[label] = compare(shape, names, where, advance=advance, **how)
-        tables.show_comparison(console, label, comparisons[label])
-    report["shapes"] = {label: dataclasses.asdict(comparison) for label, comparison in comparisons.items()}
-    if mean := mean_speedups(comparisons.values()):
-        tables.show_mean(console, mean, len(comparisons))
-    report["geometric_mean"] = mean and dataclasses.asdict(mean)
-    for number, name in enumerate(chosen_cases, 1):
-        with progress_bar(f"{name} ({number} of {len(chosen_cases)})", 2 * rounds) as advance:
-            outcomes[name] = compare_case(cases.CASES[name], where, advance=advance, **how)
-    if outcomes:
-        tables.show_cases(console, outcomes)
-    report["cases"] = {name: dataclasses.asdict(outcome) for name, outcome in outcomes.items()}
-    bandwidth = decode.copy_bandwidth(where, rounds=rounds, seconds=seconds) if chosen_rows else None
-    for number, name in enumerate(chosen_rows, 1):
-        with progress_bar(f"{name} ({number} of {len(chosen_rows)})", 2 * rounds) as advance:
-            decoded[name] = decode.compare_row(decode_rows.ROWS[name], where, advance=advance, **how)
-    if decoded:
-        tables.show_decoding(console, decoded, bandwidth)
-    report["decode"] = {name: dataclasses.asdict(outcome) for name, outcome in decoded.items()}
-    report["copy_gb_per_second"] = bandwidth
-    ran = _backward(console, report, chosen_passes, where, how)
+    sections = Sections(console, where, dtype=element, backend=backend, rounds=rounds, seconds=seconds)
+    comparisons = sections.shapes(chosen, names)
+    sections.cases(chosen_cases)
+    sections.decoding(chosen_rows)
+    sections.backward(chosen_passes)
     if with_sweep:
-        ran += _sweep(console, report, given_names or sweep.CONTENDERS, where, how | briefly)
+        sections.sweep(given_names or sweep.CONTENDERS, **briefly)
     if with_overhead:
-        with stderr.status("Timing the overhead", refresh_per_second=1):
-            costs = overhead.measure(names, where, element, backend)
-        tables.show_overhead(console, costs)
-        report["overhead"] = dataclasses.asdict(costs)
+        sections.overhead(names)
     if as_json:
-        print(json.dumps(report, indent=2))
-    ran += [bool(each.results) for each in comparisons.values()]
-    ran += ["case" in each.results for each in outcomes.values()] + [
-        "case" in each.results for each in decoded.values()
-    ]
-    if ran and not any(ran):
+        print(json.dumps(header | sections.report, indent=2))
+    if sections.ran and not any(sections.ran):
         raise typer.Exit(1)
     if plot is not None:
         from .plot import save
 
         save(comparisons, title, plot)
-
-
-def _backward(
-    console: Console, report: dict[str, Any], names: list[str], device: torch.device, how: dict[str, Any]
-) -> list[bool]:
-    """Measures the backward cases, shows them and adds them to the report. Tells of each whether it ran."""
-    rows = {name: backward_rows.ROWS[name] for name in names if name != backward_rows.MEMORY}
-    outcomes: dict[str, backward.BackwardComparison] = {}
-    for race in backward.races(rows):
-        with progress_bar(", ".join(race), (len(race) + 1) * how["rounds"]) as advance:
-            outcomes |= backward.compare_rows(race, device, advance=advance, **how)
-    outcomes = {name: outcomes[name] for name in rows}
-    means = backward.series_means(outcomes)
-    tables.show_backward(console, outcomes, means)
-    report["backward"] = {name: dataclasses.asdict(outcome) for name, outcome in outcomes.items()}
-    report["backward_means"] = {name: dataclasses.asdict(mean) for name, mean in means.items()}
-    report["backward_memory"] = None
-    ran = ["case" in outcome.results for outcome in outcomes.values()]
-    if backward_rows.MEMORY in names:
-        memory = backward.measure_memory(device, how["dtype"], how["backend"])
-        tables.show_backward_memory(console, memory)
-        report["backward_memory"] = dataclasses.asdict(memory)
-        ran.append(bool(memory.results))
-    return ran
-
-
-def _sweep(
-    console: Console, report: dict[str, Any], names: list[str], device: torch.device, how: dict[str, Any]
-) -> list[bool]:
-    """Measures the sweep, shows its summary and adds it to the report. Tells of each point whether it ran."""
-    chosen, points = sweep.shapes(device), {}
-    with progress_bar(f"{len(chosen)} points", len(chosen)) as advance:
-        for shape in chosen:
-            points[str(shape)] = compare(shape, names, device, **how)
-            advance()
-    summary = sweep.summarize(points)
-    tables.show_sweep(console, summary)
-    report["sweep"] = {"rounds": how["rounds"], "seconds": how["seconds"]} | dataclasses.asdict(summary)
-    return [bool(point.results) for point in points.values()]
 
 
 def _shapes(texts: list[str]) -> dict[str, shapes.Shape]:
