@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+import threading
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -156,4 +157,15 @@ def test_registration_waits_for_an_import_or_follows_it(tmp_path, monkeypatch, i
     assert importlib.util.find_spec(name)
     assert seen == [42] * is_imported
     importlib.import_module(name)
+    assert seen == [42]
+
+
+def test_registration_waits_for_an_import_that_another_thread_has_begun(tmp_path, monkeypatch):
+    begun, seen = threading.Event(), []
+    monkeypatch.setitem(sys.modules, "signals", SimpleNamespace(begun=begun))
+    (tmp_path / "half_done.py").write_text("import signals, time\nsignals.begun.set()\ntime.sleep(0.3)\nanswer = 42")
+    monkeypatch.syspath_prepend(tmp_path)
+    threading.Thread(target=importlib.import_module, args=["half_done"]).start()
+    assert begun.wait(60)
+    when_imported("half_done", lambda module: seen.append(module.answer))
     assert seen == [42]

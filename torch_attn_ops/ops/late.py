@@ -1,6 +1,7 @@
 """Registers with a module that is too slow to import here, at the moment that someone else imports it."""
 
 import copy
+import importlib
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
@@ -10,8 +11,8 @@ from typing import Any
 
 def when_imported(name: str, register: Callable[[ModuleType], None]) -> None:
     """Call `register` with the module as soon as it has run, or now if it has. A reload calls it again."""
-    if name in sys.modules:
-        register(sys.modules[name])
+    if sys.modules.get(name) is not None:
+        register(importlib.import_module(name))  # which waits, if another thread is still running the module
     else:
         sys.meta_path.insert(0, _Watcher(name, register))
 
