@@ -199,8 +199,11 @@ def test_compiled(two):
 
 
 def _on_the_cache_tag():
-    torch_attn_ops.flash(**distributed(problem_of(), "h"))
-    return torch.compiler.config.cache_key_tag
+    inputs = distributed(problem_of(), "h")
+    torch_attn_ops.flash(**inputs)
+    with torch.compiler.config.patch(cache_key_tag="mine"):  # as in a thread that has a tag of its own
+        torch_attn_ops.flash(**inputs)
+        return torch.compiler.config.cache_key_tag
 
 
 def test_ranks_do_not_share_compiled_graphs(four):

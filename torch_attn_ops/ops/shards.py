@@ -4,7 +4,6 @@ Each dimension of the mesh divides the batch, or the heads, or nothing. DTensor'
 each shard its own seed, and does not keep groups of heads together.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any, Literal, cast
@@ -158,12 +157,6 @@ def _check(given: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         describe(given["q"], given["k"], given["v"], picked(Arguments, given), traced=True)
 
 
-@functools.cache
-def _keep_compiled_graphs_apart(rank: int) -> None:
-    """A graph holds its rank's offsets. The disk cache tells ranks apart only by their devices, which may all be 0."""
-    tag_compile_caches(f"rank-{rank}")
-
-
 @torch.no_grad()
 def run(op: Any, results: Sequence[str], args: Sequence[Any]) -> Any:
     """`results` names, for each result, the argument that it is laid out like. Plain options count as replicated."""
@@ -172,7 +165,8 @@ def run(op: Any, results: Sequence[str], args: Sequence[Any]) -> Any:
     written = written_arguments(op)
     _check(given, tensors)
     division = _Division(tensors, given.get("tensor_layout", "HND"), written)
-    _keep_compiled_graphs_apart(division.mesh.get_rank())
+    # A graph holds its rank's offsets. The disk cache tells ranks apart only by their devices, which may all be 0.
+    tag_compile_caches(f"rank-{division.mesh.get_rank()}")
     parts = given | {name: division.part(name) for name in tensors}
     if "other_size" in parts:
         parts["other_size"] = [*parts["buffer"].shape[:3], parts["other_size"][3]]

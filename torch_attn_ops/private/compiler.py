@@ -40,8 +40,13 @@ def count_as_costly(ops: Iterable[Any], partitioners: Any) -> None:
 
 
 def tag_compile_caches(tag: str) -> None:
-    """Add to what Inductor's disk cache hashes, or it would go on running an older release's composites."""
+    """Add to what Inductor's disk cache hashes, or it would go on running an older release's composites.
+
+    A tag that this thread's key has already is not added again.
+    """
     config: Any = torch.compiler.config
+    if f"+{tag}+" in f"{config.cache_key_tag}+":
+        return
     config.cache_key_tag += f"+{tag}"
     # In newer releases of torch that assignment reaches this thread only.
     config._config["cache_key_tag"].env_value_default = config.cache_key_tag
