@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from torch_attn_ops.cli import shapes, timing
+from torch_attn_ops.cli import shapes, sweep, timing
 
 from .cli import report, run
 from .conftest import ARCH
@@ -106,6 +106,15 @@ def test_a_contender_that_cannot_run_a_shape_does_not_stop_the_rest():
 
 def test_a_run_in_which_nothing_ran_fails():
     assert "cuda refused" in run("bench", SMALL, "--device", "cpu", "-c", "sage", "--backend", "cuda", status=1).stdout
+
+
+def test_a_plot_of_shapes_that_all_failed_is_not_drawn(tmp_path, monkeypatch):
+    pytest.importorskip("matplotlib")
+    monkeypatch.setattr(sweep, "shapes", lambda device: [shapes.parse("1,1,8,8")])
+    uneven, path = "1,1,8x16,8,causal", tmp_path / "speed.svg"
+    result = run("bench", uneven, "--sweep", *QUICK, "--device", "cpu", "-c", "sdpa", "--plot", path, status=1)
+    assert "no contender ran on any shape" in result.stderr
+    assert not path.exists()
 
 
 def test_overhead_leaves_the_users_cache_alone(tmp_path, monkeypatch):

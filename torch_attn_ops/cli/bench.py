@@ -10,7 +10,7 @@ import torch
 import typer
 
 from . import backward_rows, cases, contenders, decode_rows, environment, options, shapes, sweep, timing
-from .console import refuse, stderr, stdout
+from .console import complain, refuse, stderr, stdout
 from .sections import Sections
 
 CPU_SHAPES = ["1,4,512,64", "1,4/2,512,128,causal"]
@@ -122,6 +122,9 @@ def bench(
     if sections.ran and not any(sections.ran):
         raise typer.Exit(1)
     if plot is not None:
+        if not any(comparison.results for comparison in comparisons.values()):
+            complain(f"no contender ran on any shape, so {plot} was not drawn")
+            raise typer.Exit(1)
         from .plot import save
 
         save(comparisons, title, plot)
