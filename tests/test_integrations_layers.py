@@ -5,6 +5,7 @@ import gc
 import json
 import math
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -204,3 +205,16 @@ def test_bad_arguments_raise():
         pass
     with pytest.raises(TypeError, match="model is a function"), layers.report(tokens):
         pass
+
+
+def test_reports_that_overlap_in_two_threads_keep_code_eager_and_then_let_it_compile():
+    def is_compiled():
+        return bool(torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")(torch.zeros(())))
+
+    second = layers.report(Caller())
+    with ThreadPoolExecutor(1) as other, torch.compiler.set_stance("default"):
+        with layers.report(Caller()):
+            other.submit(second.__enter__).result()
+        between = is_compiled()
+        other.submit(second.__exit__, None, None, None).result()
+        assert (between, is_compiled()) == (False, True)

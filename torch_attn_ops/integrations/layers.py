@@ -4,6 +4,7 @@ import contextlib
 import difflib
 import fnmatch
 import functools
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -20,11 +21,34 @@ from ._report import Report, Row, Shape
 __all__ = ["Kept", "Report", "Row", "Shape", "keep_exact", "report"]
 
 
+class _Eagerly:
+    """The compiler's stance belongs to the process, so the first report to begin sets it and the last resets it."""
+
+    def __init__(self) -> None:
+        self._lock, self._reports, self._stance = threading.Lock(), 0, contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._reports:
+                self._stance.enter_context(torch.compiler.set_stance("force_eager"))
+            self._reports += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._reports -= 1
+            if not self._reports:
+                self._stance.close()
+
+
+_EAGERLY = _Eagerly()
+
+
 @contextlib.contextmanager
 def report(model: Module, precisions: Iterable[str] = PRECISIONS) -> Iterator[Report]:
     """Measures every attention call that the model's modules make in this context, on this thread.
 
-    It sees calls of PyTorch's SDPA and of these ops, and leaves their results as they are. Compiled code runs eagerly.
+    It sees calls of PyTorch's SDPA and of these ops, and leaves their results as they are. Meanwhile compiled code runs
+    eagerly, in every thread.
 
     Args:
         precisions: those to try, besides "exact" and the one that "auto" chooses.
@@ -47,7 +71,7 @@ def report(model: Module, precisions: Iterable[str] = PRECISIONS) -> Iterator[Re
             if not isinstance(module, torch.jit.ScriptModule):
                 stack.enter_context(module.register_forward_pre_hook(functools.partial(enter, name), prepend=True))
                 stack.enter_context(module.register_forward_hook(functools.partial(leave, name), always_call=True))
-        with torch.compiler.set_stance("force_eager"), Recorder(result, running):
+        with _EAGERLY, Recorder(result, running):
             yield result
 
 
