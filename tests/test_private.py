@@ -584,9 +584,10 @@ def test_a_launch_returns_what_it_writes_and_leaves_the_arguments(lowering, devi
     assert target.tolist() == [9] * 4
 
 
-@covers("python.variable_reader", on="os.environ's _data and encodekey, os._Environ")
+@covers("python.variable_reader", on="os.environ's _data and encodekey")
 def test_a_reader_follows_its_variable(monkeypatch):
     name = "TORCH_ATTN_OPS_UNUSED"
+    assert isinstance(os.environ._data, dict)  # or readers would only be slower, and nothing would fail
     read = python.variable_reader(name)
     assert read() is None
     monkeypatch.setenv(name, "set")

@@ -71,7 +71,7 @@ class Sections:
             self.report["backward_memory"] = asdict(memory)
             self.ran.append(bool(memory.results))
 
-    def sweep(self, contenders: list[str], **timing: float) -> None:
+    def sweep(self, contenders: list[str], **timing: Any) -> None:
         """It has rounds and seconds of its own."""
         chosen, points = sweep.shapes(self._device), {}
         with progress_bar(f"{len(chosen)} points", len(chosen)) as advance:

@@ -11,7 +11,7 @@ def variable_reader(name: str) -> Callable[[], str | None]:
     For the variables that every call reads, so that a change to one takes effect at once.
     """
     environ: Any = os.environ
-    if not isinstance(environ, os._Environ):  # a program has put its own mapping there
+    if not hasattr(environ, "_data"):  # a program has put its own mapping there
         return lambda: os.environ.get(name)
     stored, key = environ._data, environ.encodekey(name)
     return lambda: environ.get(name) if key in stored else None
