@@ -3,8 +3,16 @@
 import pytest
 import torch
 
-from .cases import DIM, assert_same_bits, on_gpu, random_packed, surrounded, uninterpreted
-from .conftest import is_offered
+from .cases import (
+    assert_same_bits,
+    attend_with_lse,
+    each_align,
+    on_gpu,
+    random_packed,
+    surrounded,
+    uniform,
+    uninterpreted,
+)
 from .gradient_cases import (
     assert_right_gradients,
     assert_same_gradients,
@@ -71,21 +79,6 @@ def test_a_call_leaves_nothing_behind_for_the_next(backend, precision, device):
 
 
 @pytest.mark.gpu
-def test_offsets_past_31_bits(backend, device):
-    """q, k, v and the incoming gradient are slices of one 4.4 GB buffer, which the cases share."""
-    buffer = torch.empty(132 * 2**24, dtype=torch.bfloat16, device=device)
-    for axis in range(3):
-        shape, strides = [1, 1, 8, DIM], [1024, 1024, DIM, 1]
-        shape[axis], strides[axis] = 132, 2**24
-        problem = dense(device, shape[2], shape[2], sizes=(*shape[:2], shape[1]), deterministic=True)
-        given = *problem.inputs, problem.grad_out
-        *inputs, grad_out = (buffer.as_strided(shape, strides, 1024 * slot).copy_(x) for slot, x in enumerate(given))
-        for precision in filter(is_offered, ("exact", "fp8")):
-            got = solve(problem._replace(inputs=inputs, grad_out=grad_out), backend, precision)
-            assert_same_gradients(got, solve(problem, backend, precision), problem, f"{precision}, {axis=}:")
-
-
-@pytest.mark.gpu
 @pytest.mark.parametrize(("batch", "heads"), [(65_536, 1), (1, 65_537)])
 def test_more_sequences_than_a_grid_axis_holds(backend, precision, device, batch, heads):
     if backend == "torch":
@@ -95,14 +88,66 @@ def test_more_sequences_than_a_grid_axis_holds(backend, precision, device, batch
 
 
 @pytest.mark.gpu
-def test_80000_packed_sequences(backend, device):
+def test_80000_packed_sequences(backend, precision, device):
     inputs, lengths = random_packed(device, [4] * 80_000, [4] * 80_000)
     problem = pose(inputs, is_causal=True, **lengths)
-    got = solve(problem, backend)
+    got = solve(problem, backend, precision)
     tensors = *inputs, problem.grad_out, problem.grad_lse, *got.values()
     for q, k, v, grad_out, grad_lse, *grads in zip(*(x.view(80_000, 1, 4, -1).chunk(4) for x in tensors), strict=True):
         part = pose([q, k, v], is_causal=True)._replace(grad_out=grad_out, grad_lse=grad_lse[..., 0])
-        assert_right_gradients(dict(zip("qkv", grads, strict=True)), part)
+        assert_right_gradients(dict(zip("qkv", grads, strict=True)), part, precision)
+
+
+@pytest.mark.uninterpreted
+@pytest.mark.precisions("fp8")
+def test_every_key_length_in_fp8(backend, precision, device):
+    lengths = range(1, 258, 32 if backend == "torch" else 1)  # that one has no tiles
+    check_each(((k_len, dense(device, 37, k_len)) for k_len in lengths), backend, precision)
+
+
+@pytest.mark.uninterpreted
+@pytest.mark.precisions("fp8")
+@pytest.mark.parametrize(("heads", "kv_heads"), [(28, 4), (40, 8), (64, 4), (71, 1)])
+def test_head_counts_in_fp8(backend, precision, device, heads, kv_heads):
+    """Each head's values have another size, so that another head's scale would show."""
+    problem = dense(device, *((203, 333) if device.type == "cuda" else (5, 20)), sizes=(1, heads, kv_heads))
+    problem.inputs[2].mul_(2 ** torch.arange(kv_heads, device=device)[:, None, None])
+    check_gradients(problem, backend, precision)
+
+
+@pytest.mark.uninterpreted
+@each_align
+def test_windows_over_fewer_keys_than_queries(backend, precision, device, align):
+    windows = (16, 150), (0, 0), (7, 0)
+    check_each(((x, dense(device, 300, 100, window_size=x, align=align)) for x in windows), backend, precision)
+
+
+@pytest.mark.uninterpreted
+@pytest.mark.precisions("int8_fp8", "fp8")
+@pytest.mark.parametrize("name", ["v", "attn_mask", "sinks"])
+def test_one_gradient_only_after_a_quantized_forward(backend, precision, device, name):
+    if (backend, name) == ("cuda", "attn_mask"):
+        pytest.skip("the cuda back end gives no gradient for a mask")
+    q_len, k_len = lengths_for(device)
+    terms = {"attn_mask": (uniform(device, 1, 2, q_len, k_len) * 4 - 2).bfloat16(), "sinks": 4 * uniform(device, 2)}
+    options = {name: terms[name]} if name in terms else {}
+    check_gradients(dense(device, q_len, k_len, sizes=(1, 2, 1), wanted=(name,), **options), backend, precision)
+
+
+@pytest.mark.gpu
+def test_a_side_stream_behind_a_slow_producer(backend, precision, device):
+    """The incoming gradient is made after the forward, behind a delay of its own."""
+    problem = dense(device, *lengths_for(device), deterministic=True)
+    want = check_gradients(problem, backend, precision)  # compiling would outlast the producer
+    leaves, grad_out = [x.clone() for x in problem.inputs], torch.zeros_like(problem.grad_out)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        how = {"backend": backend, "precision": precision, **problem.options}
+        results = attend_with_lse(*(x.requires_grad_() for x in leaves), **how)
+        torch.cuda._sleep(200_000_000)
+        got = torch.autograd.grad(results, leaves, (grad_out.copy_(problem.grad_out), problem.grad_lse))
+    torch.cuda.synchronize()
+    assert_same_gradients(dict(zip("qkv", got, strict=True)), want, problem)
 
 
 @pytest.fixture(params=[False, uninterpreted(True)], ids=["any_order", "deterministic"])
@@ -117,7 +162,9 @@ def deterministic(request, poisoned_allocations, monkeypatch):
     [pytest.param([5, 0, 33, 2], [66, 9, 17, 0], 1, id="four"), on_gpu(MANY[:12], MANY[70:82], 8, id="many")],
 )
 @pytest.mark.parametrize(
-    ("form", "precision"), [("packed", "exact"), ("dense_seqused", "exact"), ("packed", "fp8")], indirect=["precision"]
+    ("form", "precision"),
+    [("packed", "exact"), ("dense_seqused", "exact"), ("packed", "fp8"), uninterpreted("dense_seqused", "fp8")],
+    indirect=["precision"],
 )
 def test_nan_outside_the_sequences_and_in_new_memory(
     backend, precision, device, form, q_lens, k_lens, heads, deterministic

@@ -3,9 +3,12 @@
 import pytest
 import torch
 
-from .cases import ROUNDING, uninterpreted
+from torch_attn_ops import merge
+
+from .cases import ROUNDING, assert_same_bits, attend_with_lse, on_gpu, relative_l1, uninterpreted
 from .gradient_cases import (
     FP8_L1,
+    assert_right_gradients,
     both_backwards,
     check_each,
     check_gradients,
@@ -16,6 +19,7 @@ from .gradient_cases import (
     solve,
     truth,
 )
+from .gradient_oracle import differentiate
 
 pytestmark = [both_backwards, pytest.mark.backward, pytest.mark.thinned]
 
@@ -51,6 +55,16 @@ def test_channels_of_v_that_are_zero_constant_or_huge(backend, precision, device
     assert all(found[name] < 1.2 * plain[name] for name in plain), f"{found}, {plain=}"
 
 
+@pytest.mark.uninterpreted
+def test_sums_beyond_fp16(backend, precision, device):
+    """dO @ V.T and delta are beyond fp16, and their difference is not."""
+    problem = dense(device, 20, 700, 64, dtype=torch.float16, is_causal=True)
+    problem.inputs[0].zero_()
+    problem.inputs[2].add_(2000)
+    problem.grad_out.add_(1)
+    check_gradients(problem, backend, precision)
+
+
 def test_a_row_with_one_key_has_next_to_no_dq(backend, precision, device):
     """dO @ V.T and delta must cancel. In fp8 they do only if both take the same rounded dO and V."""
     problem = dense(device, 20, 20, sizes=(1, 4, 1), is_causal=True)
@@ -79,6 +93,44 @@ def test_an_offset_in_v(backend, precision, device, k_len):
     check_gradients(problem, backend, precision)
     found = errors(problem, backend, precision)
     assert max(found.values()) < (0.15 if precision == "fp8" else 2 * ROUNDING[torch.bfloat16]), found
+
+
+@pytest.mark.uninterpreted
+@pytest.mark.parametrize("k_len", [1024, on_gpu(16_384)])
+def test_peaks_at_both_ends_and_scores_that_rise_or_fall(backend, precision, device, k_len):
+    def problems():
+        ramp = torch.linspace(-2, 2, k_len, device=device)
+        for name, scores in ("peaks", 8.0 * (ramp.abs() == 2)), ("rising", ramp), ("falling", -ramp):
+            problem = dense(device, 20, k_len, scale=1.0)
+            q, k, _ = problem.inputs
+            q.zero_()[..., 0], k.zero_()[..., 0] = 1, scores
+            yield name, problem
+
+    check_each(problems(), backend, precision)
+
+
+@pytest.mark.uninterpreted
+def test_halves_with_opposite_offsets_merge(backend, precision, device):
+    def in_halves(q, k, v):
+        halves = zip(k.chunk(2, 2), v.chunk(2, 2), strict=True)
+        return merge(*zip(*(attend_with_lse(q, *x, backend=backend, precision=precision) for x in halves), strict=True))
+
+    problem = dense(device, 37, 266, sizes=(1, 4, 2))
+    problem.inputs[1][:, :, :133] += 5
+    problem.inputs[1][:, :, 133:] -= 5
+    assert_right_gradients(differentiate(in_halves, problem), problem, precision)
+
+
+@pytest.mark.uninterpreted
+def test_the_future_does_not_leak_into_dq(backend, precision, device):
+    problem = dense(device, 300, 300, is_causal=True, deterministic=True)
+    before = solve(problem, backend, precision)["q"][:, :, :-1]
+    problem.inputs[2][:, :, -1] *= 1000
+    after = solve(problem, backend, precision)["q"][:, :, :-1]
+    if precision == "fp8":  # V's scales span the tokens, so the rounding changes
+        assert relative_l1(after, truth(problem)["q"][:, :, :-1]) < FP8_L1
+    else:
+        assert_same_bits(after, before)
 
 
 @pytest.mark.parametrize("score", [-120.0, -250_000.0, uninterpreted(250_000.0)])

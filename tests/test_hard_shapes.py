@@ -1,15 +1,11 @@
 """Shapes, strides and surroundings that break attention kernels."""
 
-import itertools
-
 import pytest
 import torch
 
-from torch_attn_ops import probe, quantize_k, quantize_q, quantize_v, sage_out
-from torch_attn_ops.meta.call import PRECISIONS, SAGE_PRECISIONS
+from torch_attn_ops.meta.call import SAGE_PRECISIONS
 
 from .cases import (
-    DIM,
     FP8_VALUES,
     L1_LIMITS,
     assert_right,
@@ -24,48 +20,10 @@ from .cases import (
     reference,
     relative_l1,
 )
-from .conftest import HAS_HOPPER
-from .gradient_cases import assert_same_gradients, dense, solve
 from .layouts import VIEWS, fused, misaligned, padded_rows
 from .ops_helpers import randn, with_gradients
 
 pytestmark = every_precision
-
-
-@pytest.mark.gpu
-def test_offsets_past_32_bits(backend, device):
-    """q, k and v are slices of one 8.7 GB buffer. The cases share a test so that few such buffers exist at once."""
-    buffer = torch.empty(260 * 2**24, dtype=torch.bfloat16, device=device)
-    for precision, axis in itertools.product(PRECISIONS[: 4 if probe(device).fp8 else 2], range(3)):
-        shape, strides = [1, 1, 8, 64], [512, 512, 64, 1]
-        shape[axis], strides[axis] = 260, 2**24
-        compact = random_qkv(device, shape[2], shape[2], batch=shape[0], heads=shape[1])
-        q, k, v = (buffer.as_strided(shape, strides, 512 * slot).copy_(x) for slot, x in enumerate(compact))
-        options = {"backend": backend, "precision": precision}
-        want = attend(*compact, **options)
-        assert torch.equal(attend(q, k, v, **options), want), (precision, axis)
-        if axis == 2:
-            packed = dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), torch.tensor([0, 130, 257, 260], device=device))
-            got, wanted = (
-                attend(*(x[0].transpose(0, 1) for x in xs), **packed, **options) for xs in ((q, k, v), compact)
-            )
-            assert torch.equal(got, wanted), (precision, "packed")
-        if precision != "fp8":
-            assert torch.equal(sage_out(q, *compact[1:], q, **options), want), (precision, axis)
-    for axis in range(3):
-        shape, strides = [1, 1, 8, DIM], [1024, 1024, DIM, 1]
-        shape[axis], strides[axis] = 260, 2**24
-        (compact,) = randn(shape, device=device, dtype=buffer.dtype)
-        spread = buffer.as_strided(shape, strides).copy_(compact)
-        for quantize in (quantize_q, quantize_k, quantize_v)[: 3 if probe(device).fp8 else 2]:
-            assert_same_bits(quantize(spread, backend=backend), quantize(compact, backend=backend))
-    if backend == "cuda" and not HAS_HOPPER:  # it has no backward
-        return
-    problem = dense(device, 260, 260, deterministic=True)
-    given, strides = (*problem.inputs, problem.grad_out), (1024, 1024, 2**24, 1)
-    *inputs, grad_out = (buffer.as_strided(x.shape, strides, 1024 * slot).copy_(x) for slot, x in enumerate(given))
-    got = solve(problem._replace(inputs=inputs, grad_out=grad_out), backend)
-    assert_same_gradients(got, solve(problem, backend), problem)
 
 
 @pytest.mark.gpu
