@@ -9,6 +9,7 @@ from torch_attn_ops import flash_with_lse, merge
 
 from . import oracle
 from .cases import DIM, assert_right, assert_same_bits, attend_with_lse, every_precision, random_qkv
+from .layouts import VIEWS
 from .ops_helpers import bounds, qkv, randn, with_gradients
 
 
@@ -82,6 +83,44 @@ def test_sums_are_taken_in_fp32_at_any_size_of_lse(device):
     torch.testing.assert_close(out.double(), want, rtol=2**-8, atol=1e-6)
     torch.testing.assert_close(lse, want_lse.float())
     assert merge([outs[0].float(), outs[1]], lses[:2])[0].dtype == torch.float32
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
+@pytest.mark.parametrize("size", [0.0, 1e-7, 0.001, 60_000.0])
+def test_parts_that_agree_give_their_value(device, dtype, size):
+    (out,), lses = random_parts(device, 1, dtype=dtype, grad=False)[0], randn(*[(2, 3, 5)] * 40, device=device)
+    out = out.sign() * size
+    assert_same_bits(merge([out] * 40, lses)[0], out)
+
+
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+def test_views_merge_as_their_copies_do(device, view):
+    outs, lses = random_parts(device, dtype=torch.float32, grad=False)
+    views = view(*outs), [x[..., 0] for x in view(*(lse[..., None] for lse in lses))]
+    got = merge(*views)
+    torch.testing.assert_close(
+        got, merge(*([x.clone(memory_format=torch.contiguous_format) for x in xs] for xs in views))
+    )
+    assert all(x.is_contiguous() for x in got)
+
+
+@pytest.mark.parametrize("shape", [(0, 3, 5, 4), (2, 0, 5, 4), (2, 3, 0, 4)], ids=str)
+def test_empty_work(device, shape):
+    given = randn(shape, shape, shape[:3], shape[:3], device=device, grad=True)
+    got = with_gradients(lambda *x: merge(x[:2], x[2:]), given)
+    assert [x.shape for x in got] == [shape, shape[:3], *(x.shape for x in given)]
+
+
+@pytest.mark.gpu
+def test_a_captured_merge_follows_new_parts_and_empty_rows(device):
+    outs, lses = random_parts(device, dtype=torch.bfloat16, grad=False)
+    merge(outs, lses)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        got = merge(outs, lses)
+    for x in *outs, *lses:
+        x.copy_(x.flip(2))
+    graph.replay()
+    assert_same_bits(got, merge(outs, lses))
 
 
 def test_one_part_is_copied(device):
