@@ -11,7 +11,8 @@ from torch.export import Dim
 
 from torch_attn_ops import dispatch, kvcache, kvcache_with_lse
 
-from .cache_cases import EVERY_FEATURE, case
+from .cache_cases import EVERY_FEATURE, FP8, SHORT, assert_same_results, case, check
+from .cache_oracle import E4M3, bits
 from .ops_helpers import randn
 
 # The shape of a buffer of (batch, capacity) and its K and V. The batch is the first dimension but where K and V are.
@@ -91,6 +92,28 @@ def test_views_of_one_buffer_compile_in_place(device, addresses, kind, passed, d
     for seed, (batch, capacity) in enumerate([(3, 20), (5, 28) if dynamic else (3, 20)]):
         (pool,) = randn(shape(batch, capacity), device=device, dtype=torch.bfloat16)
         assert_in_place(traced, tokens(device, batch, seed), pool, split, addresses)
+    assert counter.frame_count == 1
+
+
+@pytest.mark.uninterpreted
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+def test_every_back_end_writes_a_paged_fp8_pool_in_place_from_one_graph(backend, device, addresses, dynamic):
+    def attend(pool, arguments):
+        return kvcache_with_lse(k_cache=pool[:, 0], v_cache=pool[:, 1], **arguments, is_causal=True, backend=backend)
+
+    def pooled(arguments):
+        return torch.stack([bits(arguments[name]) for name in ("k_cache", "v_cache")], 1)
+
+    counter = CompileCounterWithBackend("inductor")
+    compiled = torch.compile(attend, backend=counter, fullgraph=True, dynamic=dynamic)
+    for seed, length in enumerate([70, 77, 125, 126, 127, 128, 129, 200, 253, 257] if dynamic else [70, 70]):
+        eager = case(device, [length, 0, 37], SHORT, SHORT, dim=128, page_size=16, seed=seed, **FP8)
+        pool = pooled(eager).view(E4M3)
+        addresses.clear()
+        got = compiled(pool, {name: x for name, x in eager.items() if not name.endswith("_cache")})
+        assert addresses == {cache.data_ptr() for cache in pool.unbind(1)}
+        assert_same_results(got, check(eager | {"is_causal": True}, backend))
+        assert torch.equal(bits(pool), pooled(eager))
     assert counter.frame_count == 1
 
 

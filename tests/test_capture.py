@@ -23,6 +23,8 @@ from .cases import (
     uniform,
 )
 from .conftest import HAS_CUDA, HAS_FP8
+from .gradient_cases import assert_right_gradients, pose
+from .gradient_oracle import differentiate
 from .ops_helpers import bounds
 
 pytestmark = [pytest.mark.gpu, every_precision]
@@ -95,6 +97,34 @@ def test_each_replay_of_dropout_draws_a_new_mask(backend, precision, device):
         assert_right(out, lse, q, k, v, precision, dropout_p=0.5, kept=masks[-1])
     for share in *masks, masks[0] == masks[1]:
         assert share.float().mean().item() == pytest.approx(0.5, abs=0.01)
+
+
+@pytest.mark.backward
+@pytest.mark.precisions("exact", "int8", "fp8")
+def test_a_captured_step_that_sums_in_any_order_follows_new_inputs_and_lengths(backend, precision, device):
+    """Such a backward adds into memory that every replay must clear."""
+
+    def draw(seed, q_lens, k_lens):
+        trailing = 600 - sum(q_lens)
+        inputs, lengths = random_packed(device, q_lens, k_lens, trailing=trailing, heads=8, kv_heads=2, seed=seed)
+        return pose(inputs, is_causal=True, seed=seed, **lengths)
+
+    def tensors(problem):
+        lengths = (problem.options[f"cu_seqlens_{side}"] for side in "qk")
+        return *problem.inputs, problem.grad_out, problem.grad_lse, *lengths
+
+    problem, how = draw(0, [200] * 3, [200] * 3), {"backend": backend, "precision": precision}
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        differentiate(attend_with_lse, problem, **how)
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        got = differentiate(attend_with_lse, problem, **how)
+    for new in draw(1, [1, 385, 193], [300, 129, 150]), draw(2, [203, 0, 70], [0, 9, 264]):
+        for old, values in zip(tensors(problem), tensors(new), strict=True):
+            old.copy_(values)
+        graph.replay()
+        assert_right_gradients(got, new, precision)
 
 
 def test_the_experiments_pass_and_keep_no_memory(device):

@@ -9,6 +9,8 @@ from torch.utils.checkpoint import checkpoint
 from torch_attn_ops import dispatch, flash, flash_with_lse, sage, sage_out, sage_with_lse
 
 from . import oracle
+from .cases import DIM, ROUNDING, assert_same_bits, attend_with_lse, every_precision
+from .gradient_cases import FP8_L1
 from .ops_helpers import assert_matches_oracle, bounds, qkv, randn, relative_error, with_gradients
 
 
@@ -49,16 +51,20 @@ def test_gradients_of_sage_are_those_of_exact_attention(device, precision):
         assert relative_error(grad, expected) < 2**-9
 
 
-def test_gradients_reach_the_projections(device, precision):
-    x, weight = randn((2, 20, 32), (32, 3 * 2 * 64), device=device, grad=True)
+@every_precision
+@pytest.mark.backward
+@pytest.mark.thinned
+def test_gradients_reach_the_projections(backend, precision, device):
+    x, *weights = randn((2, 20, 32), *[(32, 2 * DIM)] * 3, device=device, grad=True)
 
     def loss(attention):
-        q, k, v = (x @ weight / 6).bfloat16().view(2, 20, 3, 2, 64).unbind(2)
-        out = attention(q, k, v, tensor_layout="NHD", precision=precision, backend="torch")[0]
+        q, k, v = (x @ torch.cat(weights, 1) / 6).bfloat16().view(2, 20, 3, 2, DIM).unbind(2)
+        out = attention(q, k, v, tensor_layout="NHD", precision=precision, backend=backend)[0]
         return out.sum()  # its gradient has stride 0
 
-    ours, theirs = (torch.autograd.grad(loss(f), (x, weight)) for f in (sage_with_lse, oracle.attention))
-    assert max(map(relative_error, ours, theirs)) < 2**-9
+    ours, theirs = (torch.autograd.grad(loss(f), (x, *weights)) for f in (attend_with_lse, oracle.attention))
+    limit = FP8_L1 if precision == "fp8" else 2**-9 if backend == "torch" else ROUNDING[torch.bfloat16]
+    assert max(map(relative_error, ours, theirs)) < limit
 
 
 def test_gradient_through_lse_alone(device):
@@ -156,6 +162,19 @@ def test_autocast_casts_as_sdpa_does(device, dtype):
     expected = flash_with_lse(*cast)
     torch.testing.assert_close((out, lse), expected, rtol=0, atol=0)
     torch.testing.assert_close(grads, torch.autograd.grad(expected[0].sum(), (q, k)), rtol=0, atol=0)
+
+
+@every_precision
+@pytest.mark.backward
+@pytest.mark.uninterpreted
+def test_autocast_changes_no_bit_of_either_pass_after_its_cast(backend, precision, device):
+    q, k, v = qkv(device, dim=DIM, dtype=torch.float32)
+    inputs = [x.requires_grad_() for x in (q, k, v.bfloat16())]
+    how = {"backend": backend, "precision": precision, "deterministic": True}
+    with torch.autocast(device.type, torch.bfloat16):
+        got = with_gradients(attend_with_lse, inputs, **how)
+    want = with_gradients(lambda *x, **how: attend_with_lse(*(each.bfloat16() for each in x), **how), inputs, **how)
+    assert_same_bits(got, want)
 
 
 def test_autocast_leaves_masks_slopes_and_sinks_alone(device):

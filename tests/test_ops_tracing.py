@@ -13,6 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import torch_attn_ops
 from torch_attn_ops import flash, flash_with_lse, fp8_with_lse, sage, sage_with_lse
 
+from .cases import DIM, attend_with_lse, every_precision, on_gpu, random_qkv
 from .conftest import skip_without_fp8
 from .ops_helpers import OPS, bounds, qkv, randn, run_python, with_gradients
 
@@ -98,15 +99,38 @@ def test_fake_strides_equal_real_ones(device, kind):
         assert layouts(*inputs, **options) == real
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_one_graph_with_gradients(device, dynamic):
+@every_precision
+@pytest.mark.backward
+@pytest.mark.uninterpreted
+def test_fake_strides_equal_real_ones_where_kernels_pad_the_rows(backend, precision, device):
+    def layouts():
+        leaves = [x.detach().transpose(1, 2).requires_grad_() for x in inputs]
+        results = attend_with_lse(*leaves, tensor_layout="NHD", backend=backend, precision=precision)
+        grads = torch.autograd.grad(results, leaves, [torch.ones_like(x) for x in results])
+        return [(x.shape, x.stride(), x.dtype, x.device) for x in (*results, *grads)]
+
+    inputs = random_qkv(device, 257, 257, 72, heads=2, dtype=torch.float16)
+    real = layouts()
+    with FakeTensorMode() as mode:
+        inputs = [mode.from_tensor(x) for x in inputs]
+        assert layouts() == real
+
+
+@pytest.mark.backward
+@pytest.mark.uninterpreted
+@pytest.mark.parametrize(
+    ("precision", "dynamic"),
+    [("int8", False), ("int8", True), ("fp8", True), on_gpu("exact", True), on_gpu("int8_fp8", True)],
+    indirect=["precision"],
+)
+def test_one_graph_with_gradients(backend, precision, device, dynamic):
     def attention(q, k, v):
-        return sage_with_lse(q, k, v, is_causal=True, precision="int8", deterministic=True)
+        return attend_with_lse(q, k, v, is_causal=True, precision=precision, deterministic=True, backend=backend)
 
     counter = CompileCounterWithBackend("inductor")
     compiled = torch.compile(attention, backend=counter, fullgraph=True, dynamic=dynamic)
     for length in [7, 8, 16, 33, 64, 127, 128, 129, 200, 257] if dynamic else [33, 33]:
-        inputs = qkv(device, length, length + 3, grad=True)
+        inputs = qkv(device, length, length + 3, DIM, grad=True)
         torch.testing.assert_close(with_gradients(compiled, inputs), with_gradients(attention, inputs), rtol=0, atol=0)
     assert counter.frame_count == 1
 
