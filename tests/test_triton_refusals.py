@@ -48,7 +48,7 @@ def test_reasons(changes, arch, reasons):
     [
         ("k", torch.float32, 80, []),
         ("v", torch.float16, 89, []),
-        ("v", torch.float16, 86, ["FP8 values need sm89 or newer, and the GPU is sm86"]),
+        ("v", torch.float16, 86, ["v's FP8 form needs sm89 or newer, and the GPU is sm86"]),
         ("q", torch.float64, 90, ["torch.float64 is not supported"]),
     ],
 )

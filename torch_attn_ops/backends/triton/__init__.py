@@ -10,7 +10,7 @@ from ...meta.device import Capabilities
 from ...meta.outputs import Gradients
 from ...meta.rotary import Rotary, RotaryTensors
 from ...meta.staging import Form, Sources, Staging
-from ..limits import fp8_refusals, length_refusals
+from ..limits import form_refusals, fp8_refusals, length_refusals
 from .availability import device_fault
 
 
@@ -39,10 +39,7 @@ def backward(
 
 
 def staging_refusals(staging: Staging, device: Capabilities) -> list[str]:
-    reasons = length_refusals(staging.tokens) + _shared_refusals(staging.dtype, device)
-    if staging.role == "v" and device.lacks_fp8:
-        reasons.append(f"FP8 values need sm89 or newer, and the GPU is sm{device.arch}")
-    return reasons
+    return length_refusals(staging.tokens) + form_refusals(staging, device) + _shared_refusals(staging.dtype, device)
 
 
 def stage(staging: Staging, device: Capabilities, sources: Sources, form: Form) -> None:

@@ -63,6 +63,10 @@ OTHER_CARDS = {
 }
 
 
+def has_hoppers_tiles(device: Capabilities) -> bool:
+    return device.arch in (90, None)  # the interpreter runs what Hopper does
+
+
 def operands(call: Call) -> str:
     if call.fp8_values:
         return "codes, FP8 values"
@@ -73,7 +77,7 @@ def operands(call: Call) -> str:
 
 def forward_tiles(call: Call, device: Capabilities, tile_of_bias: bool) -> Tiles:
     """`tile_of_bias` says that an additive mask has a value for each score, which takes as many registers again."""
-    table = HOPPER if device.arch in (90, None) else OTHER_CARDS  # the interpreter runs what Hopper does
+    table = HOPPER if has_hoppers_tiles(device) else OTHER_CARDS
     dim = max(call.head_dim, call.value_dim)
     tiles = next(tiles for largest, tiles in table[operands(call)].items() if dim <= largest)
     if table is OTHER_CARDS and call.dtype == torch.float32 and tiles.queries > 64:

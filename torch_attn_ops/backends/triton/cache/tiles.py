@@ -6,7 +6,7 @@ from ....meta.cache import CacheCall
 from ....meta.device import Capabilities
 from ....meta.quantized import stored_width
 from ....meta.symbols import example
-from ..tiles import Tiles
+from ..tiles import Tiles, has_hoppers_tiles
 
 FEW_ROWS = 16
 
@@ -60,6 +60,6 @@ def kind_of_work(call: CacheCall) -> str:
 
 
 def cache_tiles(call: CacheCall, device: Capabilities) -> Tiles:
-    table = HOPPER if device.arch in (90, None) else OTHER_CARDS  # the interpreter runs what Hopper does
+    table = HOPPER if has_hoppers_tiles(device) else OTHER_CARDS
     width = stored_width(call.head_dim) + stored_width(call.value_dim)
     return next(tiles for largest, tiles in table[kind_of_work(call)].items() if width <= largest)

@@ -1,6 +1,5 @@
 """The host's side of a backward call: its scratch memory, and a launch for each role."""
 
-import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +11,7 @@ from ....meta.call import Tensors
 from ....meta.device import Capabilities
 from ....meta.outputs import Gradients
 from ....meta.quantized import stored_width, values_by_key
+from ....meta.symbols import cached
 from ..bounds import window
 from ..config import Config, Scales, Traits, configure, traits_of
 from ..dropout import dropout_of
@@ -45,7 +45,7 @@ def _slice(cut: Channels, most: int) -> Channels:
     return cut._replace(PARTS=tl.constexpr(min(cut.PARTS.value, most // cut.WIDTH.value)))
 
 
-@functools.lru_cache(maxsize=4096)
+@cached
 def _plan(
     call: BackwardCall, device: Capabilities, traits: Traits, owns: int, mask_shape: tuple[int, ...] = ()
 ) -> _Plan:

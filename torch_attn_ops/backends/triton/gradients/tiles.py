@@ -10,7 +10,7 @@ import torch
 
 from ....meta.call import Call
 from ....meta.device import Capabilities
-from ..tiles import Tiles
+from ..tiles import Tiles, has_hoppers_tiles
 
 
 class Pair(NamedTuple):
@@ -65,6 +65,6 @@ def _operands(call: Call) -> str:
 
 
 def backward_tiles(call: Call, device: Capabilities) -> Pair:
-    table = HOPPER if device.arch in (90, None) else OTHER_CARDS  # the interpreter runs what Hopper does
+    table = HOPPER if has_hoppers_tiles(device) else OTHER_CARDS
     dim = max(call.head_dim, call.value_dim)
     return next(pair for largest, pair in table[_operands(call)].items() if dim <= largest)
