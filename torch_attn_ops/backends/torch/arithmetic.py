@@ -6,6 +6,8 @@ from contextlib import AbstractContextManager
 import torch
 from torch import Tensor
 
+from ...meta.call import Call
+
 # The dtypes whose values survive each reduced mode of an fp32 matmul.
 _SURVIVORS = {"tf32": (torch.float16, torch.bfloat16), "bf16": (torch.bfloat16,)}
 
@@ -14,6 +16,11 @@ def without_autocast(device: torch.device) -> AbstractContextManager[object]:
     if torch.amp.is_autocast_available(device.type):
         return torch.autocast(device.type, enabled=False)
     return contextlib.nullcontext()
+
+
+def accuracy_of(call: Call) -> torch.dtype:
+    """What its products' operands have to keep. Codes times their scales need all of fp32."""
+    return call.dtype if call.precision == "exact" else torch.float32
 
 
 def matmul(a: Tensor, b: Tensor, accuracy: torch.dtype) -> Tensor:

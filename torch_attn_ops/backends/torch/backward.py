@@ -14,10 +14,10 @@ from ...meta.call import Call, Tensors
 from ...meta.device import Capabilities
 from ...meta.outputs import Gradients, accumulator
 from . import quantize
-from .arithmetic import by_group, grouped_matmul, matmul, without_autocast
+from .arithmetic import accuracy_of, by_group, grouped_matmul, matmul, without_autocast
 from .operands import Operands, counted_keys, narrow_dtype, operands
 from .parts import Part, destination, parts
-from .scores import bias_and_hide, cap, dropout_factors, mask_window, sink_logits, softmax, tiles
+from .scores import bias_and_hide, capped_scores, dropout_factors, mask_window, sink_logits, softmax, tiles
 
 
 class _Factors(NamedTuple):
@@ -79,10 +79,10 @@ def _narrowed(call: Call, x: Tensor) -> Tensor:
 def _differentiate(
     call: Call, tensors: Tensors, part: Part, inputs: _Factors, grad_lse: Tensor, targets: Gradients
 ) -> None:
-    dtype = accumulator(call.dtype)
-    accuracy = call.dtype if call.precision == "exact" else torch.float32
+    dtype, accuracy = accumulator(call.dtype), accuracy_of(call)
     rounded, rounded_grad, q, k, grad_out, mean, out = inputs
     grad_lse, sinks = part.queries.read(grad_lse, dtype), sink_logits(tensors, part.queries.heads, dtype)
+    offset = rounded.offset if call.softcap or sinks is not None else None  # otherwise it moves only lse
     dq, dk, dv = (torch.zeros_like(x) for x in (q, k, rounded.v))
     sink_terms = q.new_zeros(*q.shape[:3], 2)
 
@@ -91,10 +91,7 @@ def _differentiate(
 
     for tile in tiles(call, part):
         rows, keys = ((slice(None), slice(None), span) for span in tile)
-        scores = grouped_matmul(rounded.q[rows], rounded.k[keys].mT, accuracy)
-        if rounded.offset is not None and (call.softcap or sinks is not None):
-            scores.add_(rounded.offset[rows])
-        scores = cap(call, scores.mul_(call.softmax_scale))
+        scores = capped_scores(call, tile, rounded.q, rounded.k, offset)
         cap_slope = 1 - (scores / call.softcap).square_() if call.softcap else None
         row = softmax(bias_and_hide(call, tensors, part, tile, scores), sinks)
         total = row.total()

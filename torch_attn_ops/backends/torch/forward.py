@@ -9,10 +9,10 @@ from ...meta.call import Call, Tensors
 from ...meta.device import Capabilities
 from ...meta.outputs import accumulator
 from . import quantize
-from .arithmetic import grouped_matmul, without_autocast
+from .arithmetic import accuracy_of, grouped_matmul, without_autocast
 from .operands import Operands, operands
 from .parts import Part, destination, parts
-from .scores import bias_and_hide, cap, dropout_factors, sink_logits, softmax, tiles
+from .scores import bias_and_hide, capped_scores, dropout_factors, sink_logits, softmax, tiles
 
 
 def forward(
@@ -53,7 +53,6 @@ def attend(
 def _attend(call: Call, tensors: Tensors, part: Part, inputs: Operands) -> tuple[Tensor, Tensor, Tensor]:
     dtype = accumulator(call.dtype)
     q, k, v, offset, weight_dtype = inputs
-    accuracy = call.dtype if call.precision == "exact" else torch.float32
     sinks = sink_logits(tensors, part.queries.heads, dtype)
     needs_true_scores = call.softcap or sinks is not None  # otherwise a row's offset moves only its lse
     out = q.new_zeros((*q.shape[:3], call.value_dim))
@@ -62,10 +61,7 @@ def _attend(call: Call, tensors: Tensors, part: Part, inputs: Operands) -> tuple
     if sinks is not None:
         lse.copy_(sinks)
     for tile in tiles(call, part):
-        scores = grouped_matmul(q[:, :, tile.rows], k[:, :, tile.keys].mT, accuracy)
-        if offset is not None and needs_true_scores:
-            scores.add_(offset[:, :, tile.rows])
-        scores = cap(call, scores.mul_(call.softmax_scale))
+        scores = capped_scores(call, tile, q, k, offset if needs_true_scores else None)
         row = softmax(bias_and_hide(call, tensors, part, tile, scores), sinks)
         total = row.total()
         top = row.top if offset is None or needs_true_scores else row.top + offset[:, :, tile.rows] * call.softmax_scale
@@ -77,5 +73,5 @@ def _attend(call: Call, tensors: Tensors, part: Part, inputs: Operands) -> tuple
         p = row.normalize(total)
         if (factors := dropout_factors(call, tensors, part, tile, dtype)) is not None:
             p.mul_(factors)
-        out[:, :, tile.rows] = grouped_matmul(p, v[:, :, tile.keys], accuracy).masked_fill_(row.empty, 0)
+        out[:, :, tile.rows] = grouped_matmul(p, v[:, :, tile.keys], accuracy_of(call)).masked_fill_(row.empty, 0)
     return out, lse, remainder

@@ -1,14 +1,13 @@
 """The whole matrix of probabilities, with dropout's mask in its signs: a debugging aid, quadratic in memory."""
 
-import torch
 from torch import Tensor
 
 from ...meta.call import Call, Tensors
 from ...meta.device import is_capturing
-from .arithmetic import grouped_matmul, without_autocast
+from .arithmetic import without_autocast
 from .operands import operands
 from .parts import Part, parts
-from .scores import bias_and_hide, cap, dropout_factors, sink_logits, softmax, tiles
+from .scores import bias_and_hide, capped_scores, dropout_factors, sink_logits, softmax, tiles
 
 
 def probabilities(call: Call, tensors: Tensors, probs: Tensor) -> None:
@@ -26,10 +25,7 @@ def _write(call: Call, tensors: Tensors, part: Part, probs: Tensor) -> None:
     q, k, _, offset, _ = operands(call, tensors, part)
     sinks = sink_logits(tensors, part.queries.heads, q.dtype)
     for tile in tiles(call, part):
-        scores = grouped_matmul(q[:, :, tile.rows], k[:, :, tile.keys].mT, torch.float32)
-        if offset is not None:
-            scores.add_(offset[:, :, tile.rows])
-        row = softmax(bias_and_hide(call, tensors, part, tile, cap(call, scores.mul_(call.softmax_scale))), sinks)
+        row = softmax(bias_and_hide(call, tensors, part, tile, capped_scores(call, tile, q, k, offset)), sinks)
         p = row.normalize(row.total())
         if (factors := dropout_factors(call, tensors, part, tile, q.dtype)) is not None:
             p = p.where(factors > 0, -p)

@@ -9,6 +9,7 @@ from torch import Tensor
 from ...meta.call import Call, Tensors
 from ...meta.quantized import KEY_BLOCK
 from . import dropout
+from .arithmetic import accuracy_of, grouped_matmul
 from .parts import Part, slices
 
 
@@ -51,7 +52,12 @@ def mask_window(mask: Tensor, part: Part, tile: Tile) -> Tensor:
     return mask[tuple(slice(None) if size == 1 else span for size, span in zip(mask.shape, spans, strict=True))]
 
 
-def cap(call: Call, scores: Tensor) -> Tensor:
+def capped_scores(call: Call, tile: Tile, q: Tensor, k: Tensor, offset: Tensor | None) -> Tensor:
+    """Scaled and under any softcap, but not yet biased or hidden. `offset` is added to each row's products."""
+    scores = grouped_matmul(q[:, :, tile.rows], k[:, :, tile.keys].mT, accuracy_of(call))
+    if offset is not None:
+        scores.add_(offset[:, :, tile.rows])
+    scores.mul_(call.softmax_scale)
     return scores.div_(call.softcap).tanh_().mul_(call.softcap) if call.softcap else scores
 
 
