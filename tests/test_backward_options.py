@@ -6,9 +6,20 @@ import random
 import pytest
 import torch
 
-from .cases import every_option, on_gpu, uniform, uninterpreted
+from .cases import ROUNDING, every_option, on_gpu, uniform, uninterpreted
 from .conftest import HAS_FP8
-from .gradient_cases import both_backwards, check_each, check_gradients, dense, lengths_for, packed, pose
+from .gradient_cases import (
+    assert_right_gradients,
+    both_backwards,
+    check_each,
+    check_gradients,
+    dense,
+    lengths_for,
+    packed,
+    pose,
+    solve,
+    truth,
+)
 from .layouts import MANY
 from .random_cases import DTYPES, draw_call, draw_features
 
@@ -131,6 +142,25 @@ def test_a_mask_of_whole_blocks(backend, device, kind):
             yield block, dense(device, q_len, k_len, sizes=(batch, heads, heads), attn_mask=mask)
 
     check_each(problems(), backend)
+
+
+def test_nan_coming_back_to_rows_that_a_mask_empties(backend, device):
+    q_len, k_len = reversed(lengths_for(device))
+    mask, empty = uniform(device, q_len, k_len) > 0.4, torch.arange(2, q_len, 5, device=device)
+    clean = dense(device, q_len, k_len, attn_mask=mask.index_fill(0, empty, False))
+    grad_out, grad_lse = (x.index_fill(2, empty, torch.nan) for x in (clean.grad_out, clean.grad_lse))
+    assert_right_gradients(solve(clean._replace(grad_out=grad_out, grad_lse=grad_lse), backend), clean)
+
+
+def test_huge_scores_in_one_head_of_one_sequence(backend, device):
+    """A kernel may take a shortcut in the other heads, and has to tell them apart."""
+    problem = dense(device, 70, 70, sizes=(2, 2, 2))
+    if device.type == "cpu":  # NumPy's order of summing depends on the tiles' shapes, so the products must be exact
+        for x in problem.inputs[:2]:
+            x.mul_(8).round_().div_(8)
+    problem.inputs[0][1, 1] *= 2**25
+    got, want = solve(problem, backend)["v"], truth(problem)["v"]
+    torch.testing.assert_close(got.double(), want, atol=0.03, rtol=ROUNDING[torch.bfloat16])
 
 
 def test_the_gradient_of_lse_alone(backend, device):

@@ -33,6 +33,7 @@ def variant(precision, dtype, dim, value_dim=None, param=pytest.param):
         variant("exact", FP32, 64),
         variant("exact", FP16, 72),
         variant("exact", BF16, 192, 128),
+        variant("exact", BF16, 64, 256),
         variant("exact", BF16, 256, param=uninterpreted),
         variant("exact", BF16, 576, 512),
         variant("exact", FP16, 5),

@@ -25,6 +25,18 @@ def test_head_counts(backend, device, heads, kv_heads, queries):
     check(case(device, [70, 2], queries, queries, **how), backend)
 
 
+def test_a_token_whose_heads_lie_in_two_tiles_sees_its_own_key(backend, device):
+    """For each token in turn, that key is the first of a tile."""
+    check(case(device, [128, 127, 126], SHORT, SHORT, heads=71, kv_heads=1, **PAGED), backend)
+
+
+@pytest.mark.usefixtures("unchecked")
+def test_a_bad_id_is_a_fault_on_a_sequences_only_page_and_on_its_last_of_many(backend, device):
+    arguments = case(device, [1, 4097, 3], page_size=1, filler=3.0)  # NaN would pass for that of a fault
+    arguments["page_table"][[0, 1], [0, 4096]] = len(arguments["k_cache"])
+    check(arguments, backend, faulty=[0, 1])
+
+
 @interpreting_short
 @pytest.mark.parametrize(("dim", "value_dim"), [(72, 72), (128, 128), (192, 128), (256, 256)])
 def test_head_sizes(backend, device, dim, value_dim, queries):

@@ -67,6 +67,21 @@ def test_the_largest_size_in_fp32(backend, precision, device):
     check_between_nans(backend, precision, random_qkv(device, 40, 70, 576, dtype=torch.float32))
 
 
+@pytest.mark.precisions("exact")
+def test_a_negative_scale_with_rows_too_wide_to_keep_in_registers(backend, precision, device):
+    skip_unless_served(backend, torch.float32)
+    check(*random_qkv(device, 20, 70, 192, dtype=torch.float32), backend, precision, scale=-0.07)
+
+
+@pytest.mark.precisions("exact")
+def test_out_may_be_q_where_programs_share_out_the_channels(backend, precision, device):
+    skip_unless_served(backend, torch.bfloat16, 320)
+    q, k, v = random_qkv(device, 20, 70, 320)
+    original = q.clone()
+    sage_out(q, k, v, q, backend=backend, precision=precision)
+    assert_right(q, None, original, k, v, precision)
+
+
 @two_precisions
 @each_head_size("8", "17", "72", "160")
 def test_nothing_is_written_past_a_rows_last_channel(backend, precision, device, dim, value_dim):

@@ -68,6 +68,13 @@ def test_window_equals_its_mask(backend, precision, device, window, align):
     check_keys_seen(*inputs, backend, precision, window_size=window, align=align)
 
 
+def test_window_edges_one_key_from_those_of_tiles(backend, precision, device):
+    """On each side, for a tile's first row and for its last. The diagonal lies on a corner of the tiles."""
+    inputs = random_qkv(device, 130, 130 + 256, DIM)
+    for window in (129, 0), (128, 1), (127, 126), (126, 127):
+        check_keys_seen(*inputs, backend, precision, window_size=window)
+
+
 @pytest.mark.gpu
 @each_align
 @pytest.mark.parametrize(("q_len", "k_len"), [(640, 640), (577, 901), (901, 450)])

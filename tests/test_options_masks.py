@@ -134,6 +134,14 @@ def test_block_sparse_mask(backend, precision, device, hidden, heads, mask_heads
     check_keys_seen(*inputs, backend, precision, attn_mask=mask, is_causal=is_causal)
 
 
+@pytest.mark.precisions("exact")
+@pytest.mark.parametrize(("rows", "k_len"), [(1, 8501), (3, 1101)], ids=["key_mask", "dense_mask"])
+def test_a_mask_with_more_tiles_than_are_classed_at_once(backend, precision, device, rows, k_len):
+    """Few keys are shown, so that most tiles are skipped and each of the others counts."""
+    shown = (torch.arange(k_len, device=device) % (k_len // 7) == 5).repeat(rows, 1)
+    check_keys_seen(*random_qkv(device, 3, k_len, DIM), backend, precision, attn_mask=shown)
+
+
 def holes(device, pattern, batch, k_len):
     """(batch, 1, 1, k_len). Long holes cover whole tiles: the first ones in one sequence, the last in the next."""
     if pattern == "scattered":

@@ -67,6 +67,7 @@ def assert_same_form(got, want):
         (2, 3, 128, 64, torch.float16, "NHD"),
         (2, 2, 300, 128, torch.bfloat16, "NHD"),
         (1, 2, 129, 128, torch.float16, "HND"),
+        (1, 1, 4000, 64, torch.bfloat16, "HND"),  # as many blocks as Triton has chunks at most
         (1, 1, 4300, 64, torch.bfloat16, "HND"),
         pytest.param(3, 50, 1100, 96, torch.float16, "NHD", marks=pytest.mark.gpu),
         pytest.param(1, 7, 2500, 256, torch.bfloat16, "HND", marks=pytest.mark.gpu),
@@ -114,8 +115,8 @@ def test_fp8_codes_of_padded_rows(quantize, device, precision):
 @pytest.mark.parametrize("stager", KERNELS)
 @pytest.mark.parametrize("precision", ["int8_fp8"], indirect=True)
 def test_keys_that_do_not_count_are_saturated_or_zero(stager, device, precision):
-    _, k, v = random_qkv(device, 1, 300, 128, batch=2)
-    shown, used = uniform(device, 2, 1, 1, 300) > 0.3, torch.tensor([300, 130], device=device)
+    _, k, v = random_qkv(device, 1, 300, 128, batch=2, heads=2)
+    shown, used = uniform(device, 2, 2, 1, 300) > 0.3, torch.tensor([300, 130], device=device)
     for x in (k, v):
         x[~shown[:, :, 0]] *= 3
         x[1, :, 130:] = torch.nan

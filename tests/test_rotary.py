@@ -52,7 +52,7 @@ def test_packed_sequences_start_anew_and_other_rows_are_zero(backend, device, in
 
 
 @each_style
-@pytest.mark.parametrize(("dim", "rotary_dim"), [(128, 48), (576, 64), (13, 10)])
+@pytest.mark.parametrize(("dim", "rotary_dim"), [(128, 48), (192, 160), (576, 64), (13, 10)])
 def test_channels_past_the_rotary_keep_their_bits(backend, device, dim, rotary_dim, interleaved):
     if backend == "cuda" and rotary_dim % 16:
         pytest.skip("the cuda back end turns multiples of 16 channels")

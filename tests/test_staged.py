@@ -162,6 +162,23 @@ def test_norm_and_rotary_in_the_same_pass(producer, device, interleaved):
     assert_right(*sage_staged(*forms, v, backend="torch"), q, k, v, "int8")
 
 
+def test_a_norm_leaves_out_the_channels_that_pad_a_row(producer, device):
+    q, k, v = random_qkv(device, 20, 70, 72)
+    forms = quantize_q(3 * q, norm_eps=0.5, backend=producer), quantize_k(3 * k, norm_eps=0.5, backend=producer)
+    q, k = (torch.nn.functional.rms_norm((3 * x).double(), [72], eps=0.5).to(v.dtype) for x in (q, k))
+    assert_right(*sage_staged(*forms, v, backend="torch"), q, k, v, "int8")
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_a_key_that_is_not_finite_shows_though_the_mean_is_given(producer, device, poison):
+    """INT8 has no NaN, and a mean that is given does not carry one."""
+    q, k, v = random_qkv(device, 20, 200, DIM, heads=2)
+    k[0, 0, 7, 5] = poison
+    out, _ = sage_staged(q, quantize_k(k, mean=torch.zeros_like(k[:, :, 0]), backend=producer), v, backend="torch")
+    assert out[:, 0].isnan().all()
+    assert out[:, 1].isfinite().all()
+
+
 def test_parts_that_share_a_mean_merge_accurately(producer, device):
     q, k, v = random_qkv(device, 20, 260, DIM, batch=2, heads=2)
     k = k + 8
@@ -190,6 +207,18 @@ def test_the_torch_back_end_stages_in_pieces(precision, device, dtype, dim, monk
     inputs = random_qkv(device, 20, 130, dim, batch=2, heads=3, dtype=dtype)
     monkeypatch.setattr("torch_attn_ops.backends.torch.staging.tile_elements", lambda device: 1)
     assert_right(*sage_staged(*staged(*inputs, precision, "torch"), backend="torch"), *inputs, precision)
+
+
+def test_each_piece_of_a_staging_has_its_own_tables_weights_mean_and_mask(device, monkeypatch):
+    _, k, _ = random_qkv(device, 1, 70, 64, batch=2, heads=3)
+    angles = 6 * uniform(device, 2, 70, 32)
+    options = {"norm_eps": 0.5, "norm_weight": 0.5 + uniform(device, 3, 64), "cos": angles.cos(), "sin": angles.sin()}
+    options |= {"mean": uniform(device, 2, 3, 64), "attn_mask": uniform(device, 2, 3, 1, 70) < 0.2, "backend": "torch"}
+    whole = quantize_k(k, **options)
+    monkeypatch.setattr("torch_attn_ops.backends.torch.staging.tile_elements", lambda device: 1)
+    pieces = quantize_k(k, **options)
+    torch.testing.assert_close(pieces[0], whole[0], atol=1, rtol=0)  # a product's size may flip a rounding
+    torch.testing.assert_close(pieces[1:], whole[1:])
 
 
 @pytest.mark.gpu

@@ -130,6 +130,15 @@ def test_no_tensor_grows_with_the_square_of_the_length(device, kind, monkeypatch
     assert largest.elements <= 2**18
 
 
+@pytest.mark.parametrize("side", "qk")
+def test_tiles_of_rows_follow_the_diagonal_that_seqused_moves(device, side, monkeypatch):
+    monkeypatch.setattr(parts, "_TILE_ROWS", 16)
+    inputs = randn(*[(2, 1, 300, 8)] * 3, device=device)
+    options = {f"seqused_{side}": torch.tensor([40, 300], device=device), "window_size": (20, 3)}
+    expected = oracle.attention(*inputs, **options)[0]
+    torch.testing.assert_close(flash(*inputs, backend="torch", **options).double(), expected, atol=1e-5, rtol=0)
+
+
 def every_option(device, packed):
     inputs = randn(*[(40, 4, 8) if packed else (2, 4, 20, 8)] * 3, device=device)
     options = {"precision": "int8_fp8", "is_causal": True, "window_size": (9, 0), "softcap": 9.0, "dropout_p": 0.1}
