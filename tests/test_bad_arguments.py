@@ -39,7 +39,8 @@ def checked(monkeypatch, caplog):
 
 
 def draw(op, seed, device, backend, mode):
-    call = Draw(op, seed, device, backend)
+    with torch.autocast(device.type, enabled=False):  # or forms would not have the dtype that was drawn
+        call = Draw(op, seed, device, backend)
     if mode == "gradients" and op != "sage_out":
         tree_leaves(call.arguments[next(iter(schema(op)))])[-1].requires_grad_()
     return call
@@ -77,13 +78,14 @@ class Watch:
         tensors = [x for x in tree_leaves(arguments) if isinstance(x, torch.Tensor) and x.device == device]
         storages = [x.untyped_storage() for x in tensors if x.layout == torch.strided and not x.is_nested]
         self.views = [torch.empty(0, dtype=torch.uint8, device=device).set_(x) for x in storages]
-        self.last = torch.cat(self.views) if self.views else None
+        self.last = self.read()
+
+    def read(self):
+        return [x.cpu().numpy().tobytes() for x in self.views]
 
     def saw_change(self):
-        if not self.views:
-            return False
-        before, self.last = self.last, torch.cat(self.views)
-        return not torch.equal(before, self.last)
+        before, self.last = self.last, self.read()
+        return before != self.last
 
 
 def complaints(run, call, watch, name, way, changes):
@@ -136,7 +138,7 @@ def test_every_backend(device, backend):
     """Seed 0 is dense, with FP8 inputs or a flat FP8 cache. Seed 1 is packed, with a paged cache."""
     found = []
     for op in served(op for op in OPS if not op.endswith("_with_lse") and f"{op}_out" not in OPS):
-        for seed in range(2 * ROUNDS if op == "kvcache" else ROUNDS):
+        for seed in range(2 * ROUNDS if op in ("flash", "kvcache") else ROUNDS):
             found += faults(op, seed, device, backend, "plain")
     assert not found, "\n".join(found)
 
