@@ -1,4 +1,7 @@
-"""Seeded random combinations of options, shapes, strides and dtypes, against the oracle."""
+"""Seeded random combinations of ops, options, shapes, strides, dtypes and ranges of values, against the oracles.
+
+TORCH_ATTN_OPS_RANDOM=0-99,0-49 pytest tests/test_random.py -k "draws and not torch"
+"""
 
 import random
 
@@ -6,34 +9,51 @@ import pytest
 import torch
 
 from torch_attn_ops.backends.torch import parts
-from torch_attn_ops.meta.call import PRECISIONS
+from torch_attn_ops.dispatch.choice import backend_named
 
 from .cases import ROUNDING, check, every_precision, next_kept, skip_unless_served
+from .conftest import BACKENDS
 from .ops_helpers import assert_matches_oracle
 from .random_cases import DTYPES, draw_call, draw_features
+from .random_draws import Draw, wanted_run
+from .random_variants import variant_of
+
+RUN = wanted_run()
 
 
-def kernel_variants(count):
-    for seed in range(count):
-        rng = random.Random(seed)
-        precision, dtype = PRECISIONS[seed % 4], "fp32" if seed % 11 == 10 else rng.choice(["fp16", "bf16"])
-        dim = rng.choice([32, 64, 64, 80, 128, 128, 136, 256])
-        value_dim = rng.choice([dim, dim, 48, 128, 200])
-        features = draw_features(rng)
-        name = "-".join([str(seed), precision, dtype, f"D{dim}_{value_dim}", "+".join(features)])
-        marks = [pytest.mark.gpu] if seed >= 16 else []
-        yield pytest.param(seed, precision, DTYPES[dtype], dim, value_dim, features, id=name, marks=marks)
+def marked(variant):
+    marks = [pytest.mark.needs_fp8] * ("fp8" in variant.precision) + [pytest.mark.backward] * (variant.op == "backward")
+    return pytest.param(variant, marks=marks, id=str(variant))
 
 
-@pytest.mark.parametrize(
-    ("seed", "precision", "dtype", "dim", "value_dim", "features"), list(kernel_variants(32)), indirect=["precision"]
-)
-@pytest.mark.parametrize("draw", [0, *(pytest.param(draw, marks=pytest.mark.gpu) for draw in range(1, 5))])
-def test_forward(backend, device, seed, precision, dtype, dim, value_dim, features, draw):
-    skip_unless_served(backend, dtype, dim, value_dim)
-    lengths = [0, 1, 7, 64, 129, 192, 333, 640, 1001] if draw else [1, 7, 40, 70, 131]
-    inputs, options = draw_call(random.Random(f"{seed} {draw}"), device, dtype, dim, value_dim, features, lengths)
-    check(*inputs, backend, precision, **options)
+@pytest.fixture
+def passes_run(backends_run, monkeypatch):
+    """`backends_run`, with staging."""
+    for name in BACKENDS:
+        module = backend_named(name)
+        monkeypatch.setattr(
+            module, "stage", lambda *args, name=name, run=module.stage: (backends_run.append(name), run(*args))
+        )
+    return backends_run
+
+
+@pytest.mark.parametrize("variant", [marked(variant_of(seed)) for seed in RUN.seeds])
+def test_draws(backend, device, variant, passes_run, record_property):
+    if variant.op != "kvcache" or max(variant.dim, variant.value_dim) <= 256:  # a cache's heads may be wider
+        skip_unless_served(backend, variant.dtype, variant.dim, variant.value_dim)
+    elif variant.dtype == torch.float32:
+        skip_unless_served(backend, variant.dtype)
+    run, failures = RUN.sized_for(backend, device), []
+    for number in run.draws:
+        passes_run.clear()
+        if failure := Draw(variant, number, run.longest, device).failure(backend):
+            failures.append(failure)
+        elif set(passes_run) != {backend}:
+            failures.append(f"draw {number} ran on {passes_run}")
+    record_property("cases", len(run.draws))
+    record_property("wrong", len(failures))
+    if failures:
+        pytest.fail("\n".join([f"{len(failures)} of {len(run.draws)} draws are wrong", *failures]), pytrace=False)
 
 
 def small_call(seed, device, dims):
