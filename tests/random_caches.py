@@ -18,15 +18,23 @@ FEW_ROWS = 16  # up to so many queries of a KV head have kernels of their own
 
 
 def check_kvcache(draw, backend):
-    arguments = _with_views(draw, _draw_arguments(draw))
-    draw.note(**arguments)
+    ranges = draw_ranges(draw.rng, draw.variant)
+    arguments = _with_views(draw, _draw_arguments(draw, ranges))
+    draw.note(ranges=ranges, **arguments)
+    before = copy.deepcopy(arguments)  # of whole storages, so with the guards
     if draw.rng.random() < 0.7:
-        cache_cases.check(arguments, backend)
-        return
-    before = copy.deepcopy(arguments)
-    out = torch_attn_ops.kvcache(**arguments, backend=backend)
+        out, lse = torch_attn_ops.kvcache_with_lse(**arguments, backend=backend)
+    else:
+        out, lse = torch_attn_ops.kvcache(**arguments, backend=backend), None
     cache_cases.assert_appended(arguments, before)
-    assert_near(out, None, CacheOracle(**arguments).attention, output_dtype(arguments["q"]))
+    oracle, factors = CacheOracle(**arguments), ranges.v.by_channel(out)
+
+    def truth(**how):
+        want, want_lse = oracle.attention(**how)
+        return want / factors, want_lse
+
+    assert out.is_contiguous()
+    assert_near((out / factors).to(out.dtype), lse, truth, output_dtype(oracle.q))
 
 
 def _draw_sizes(draw):
@@ -51,7 +59,7 @@ def _draw_sizes(draw):
         if (
             sum(queries)
             and (rows > FEW_ROWS) == many
-            and shapes.is_affordable(draw.longest, batch * kv_heads, elements // 2, heads * sum(queries) * keys // 4)
+            and shapes.is_affordable(draw.longest, batch * kv_heads, elements // 2, heads * sum(queries) * keys // 2)
         ):
             return heads, kv_heads, cached, queries, new
 
@@ -69,11 +77,10 @@ def _draw_heads(draw):
             return heads, kv_heads
 
 
-def _draw_arguments(draw):
+def _draw_arguments(draw, ranges):
     rng, variant = draw.rng, draw.variant
     heads, kv_heads, cached, queries, new = _draw_sizes(draw)
-    ranges, fp8 = draw_ranges(rng, variant), variant.has("e4m3_cache")
-    draw.note(ranges=ranges)
+    fp8 = variant.has("e4m3_cache")
     how = draw_scale(draw, variant.dim + variant.value_dim * variant.has("qv"))
     how |= {"is_causal": rng.random() < 0.5, "tensor_layout": rng.choice(["HND", "NHD"])}
     how |= {name: variant.has(name) for name in ("batch_idx", "qv", "alibi", "sinks")}

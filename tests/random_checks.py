@@ -132,7 +132,6 @@ def _draw_out(draw, drawn):
 def _assert_right(draw, drawn, out, lse, kept):
     (q, k, v), precision = drawn.inputs, draw.variant.precision
     assert out.dtype == output_dtype(q)
-    # V's outlying channels are powers of two times the others. Divided out, they cannot hide those others' errors.
     factors = drawn.ranges.v.by_channel(v)
     out = (out / factors).to(out.dtype)
     truth = partial(oracle.attention, q, k, v.double() / factors, kept=kept, **drawn.options)

@@ -2,6 +2,8 @@
 
 import torch
 
+from .cache_oracle import bits
+
 TILES = 16, 32, 64, 64, 128, 128, 192, 256, 512
 
 
@@ -74,8 +76,9 @@ def draw_view(rng, x, odd, aligned=False):
 
 
 def fused(tensors, axis):
-    """As slices, along their heads, of one projection."""
-    return list(torch.cat(tensors, axis).split([x.shape[axis] for x in tensors], axis))
+    """As slices of one buffer."""
+    whole = torch.cat([bits(x) for x in tensors], axis).view(tensors[0].dtype)
+    return list(whole.split([x.shape[axis] for x in tensors], axis))
 
 
 def repeated(x, axes):

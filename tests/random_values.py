@@ -25,6 +25,7 @@ class Range(NamedTuple):
         return f"({', '.join(changed)})"
 
     def by_channel(self, x):
+        """V's are powers of two, and are divided out of the results, where they would hide the others' errors."""
         return self._outliers(x, -1, 29, self.channels)
 
     def growth(self, normal):
@@ -60,7 +61,8 @@ def _draw_scores(rng, variant):
     grows = not (fragile or variant.has("softcap") or variant.dtype == torch.float32)
     q, k, phase = Range(gain=0.5 if fragile and quantized else 1), Range(), rng.choice([0, rng.randrange(61)])
     kinds = ["normal", "normal", "flat"]
-    if grows and not (variant.op == "staged" and not variant.has("plain_q")):  # q's form meets K's mean rounded
+    # Nothing takes the mean out of e4m3 inputs, and q's form meets it rounded.
+    if grows and not variant.has("e4m3") and (variant.op != "staged" or variant.has("plain_q")):
         kinds += ["offset"]
     if grows and (variant.op, variant.precision) != ("backward", "fp8"):  # whose limits are for ordinary scores
         kinds += ["peaked", "peaked", "queries", "keys", "channels"]

@@ -17,24 +17,24 @@ PRECISIONS_OF = {
     "staged": ("int8_fp8", "int8"),
     "merge": PRECISIONS,
 }
-DIMS = [(64, 64), (128, 128)] * 4 + [(32, 32), (80, 80), (96, 96), (192, 128), (256, 256), (64, 256), (128, 48)]
-DIMS += [(72, 72), (40, 136), (200, 200), (160, 160)]
+DIMS = [(64, 64), (128, 128)] * 3 + [(32, 32), (80, 80), (96, 96), (160, 160), (256, 256), (256, 256)]
+DIMS += [(192, 128), (64, 256), (128, 48), (72, 72), (40, 136), (200, 200)]
 DIMS_OFF_CUDA = [(33, 45), (100, 100), (320, 64)]
-LATENT_DIMS = [(64, 256), (64, 512), (576, 512)]
+LATENT_DIMS = [(64, 256), (576, 512), (64, 512)]
 
-# The chance of each feature.
-SCORES = {"softcap": 0.2, "alibi": 0.2, "sinks": 0.25, "unpositive_scale": 0.12}
-ATTENTION = SCORES | {"left": 0.35, "dropout": 0.2, "seqused_q": 0.25, "seqused_k": 0.3, "shared_kv": 0.15}
-TURNING = {"interleaved": 0.5, "partly_turned": 0.5}
-CACHE = {"paged": 0.6, "batch_idx": 0.3, "leftpad": 0.3, "packed_q": 0.4, "append": 0.75, "packed_new": 0.4}
-CACHE |= {"many_rows": 0.5, "rotary": 0.45, "rotary_seqlens": 0.4, "unaligned_caches": 0.1}
-CHANCES = {
-    "forward": ATTENTION | {"lse": 0.6},
-    "backward": ATTENTION | {"lse": 0.6, "deterministic": 0.4, "mask_gradient": 0.7, "shared_gradient": 0.25},
-    "staged": ATTENTION | TURNING | {"plain_q": 0.4, "rotary": 0.4},
-    "merge": {name: ATTENTION[name] for name in ("softcap", "sinks", "seqused_q")} | {"seqused_k": 1},
+# Each feature is in one of so many variants of its op, or if negative in all but one.
+SCORES = {"softcap": 5, "alibi": 5, "sinks": 4, "unpositive_scale": 8}
+ATTENTION = SCORES | {"left": 3, "dropout": 5, "seqused_q": 4, "seqused_k": 3, "shared_kv": 6, "fp32_mask": 3}
+TURNING = {"interleaved": 2, "partly_turned": 2}
+CACHE = {"paged": -3, "batch_idx": 3, "leftpad": 3, "packed_q": 2, "append": -4, "packed_new": 2, "many_rows": 2}
+CACHE |= {"rotary": 2, "rotary_seqlens": 2, "unaligned_caches": 10}
+FREQUENCIES = {
+    "forward": ATTENTION | {"lse": -3},
+    "backward": ATTENTION | {"lse": -3, "deterministic": 3, "mask_gradient": -4, "shared_gradient": 4},
+    "staged": ATTENTION | TURNING | {"plain_q": 3, "rotary": 2},
+    "merge": {"softcap": 4, "sinks": 2, "seqused_q": 2, "seqused_k": 1},
     "kvcache": SCORES | TURNING | CACHE,
-    "rotary": TURNING | {"packed": 0.5, "offsets": 0.7, "fp32_tables": 0.5},
+    "rotary": TURNING | {"packed": 2, "offsets": -4, "fp32_tables": 2},
 }
 # Features that mean something only beside one of some others.
 NEEDS = {"packed_new": {"append"}, "rotary_seqlens": {"rotary"}, "mask_gradient": {"bias", "key_bias"}}
@@ -79,30 +79,38 @@ class Variant(NamedTuple):
 
 
 def variant_of(seed):
-    rng, (rounds, place) = random.Random(f"variant {seed}"), divmod(seed, len(OPS))
+    rounds, place = divmod(seed, len(OPS))
     op = OPS[place]
     turn = rounds * OPS.count(op) + OPS[:place].count(op)  # how many earlier seeds have this op
-    precisions = PRECISIONS_OF.get(op, ["exact"])
-    precision, dtype, dims = precisions[turn % len(precisions)], rng.choice(["fp16", "bf16"]), rng.choice(DIMS)
-    features = [name for name, chance in CHANCES[op].items() if rng.random() < chance]
+
+    def deal(name, *deck):
+        """From a deck that is shuffled anew when it runs out. Independent draws would leave some choices out."""
+        shuffles, at = divmod(turn, len(deck))
+        return random.Random(f"{op} {name} {shuffles}").sample(deck, len(deck))[at]
+
+    precision, dims = deal("precision", *PRECISIONS_OF.get(op, ["exact"])), deal("dims", *DIMS)
+    dtype = deal("dtype", "fp16", "bf16")
+    features = [name for name, n in FREQUENCIES[op].items() if (deal(name, *range(abs(n))) == 0) == (n > 0)]
     if op == "kvcache":
-        features += [["e4m3_cache"], [], ["e4m3_cache", "e4m3_new"], [], [], ["e4m3_cache", "e4m3"], []][turn % 7]
+        features += deal("fp8", [], [], [], [], [], ["e4m3_cache"], *(["e4m3_cache", x] for x in ("e4m3_new", "e4m3")))
         if turn % 6 == 4:
             dims = LATENT_DIMS[turn // 6 % len(LATENT_DIMS)]
             features += ["qv"] * (dims[0] == 64)
         elif "e4m3_cache" in features:
             dims = [dim + dim % 16 for dim in dims]
+    elif op == "merge":
+        features += deal("form", [], ["packed"])
     elif op != "rotary":
-        forms = ["dense", "packed"] if op == "merge" else ["dense", *["packed"] * 2 * (op != "staged")] * 2 + [*MASKS]
-        features += [form for form in [rng.choice(forms)] if form != "dense"]
-        features += [name for name in ("fp32_mask",) if rng.random() < 0.3]
-        features += rng.choice([[], [], ["odd_mask"], ["odd_mask"], ["transposed_mask"], ["column_mask"]])
-        features += ["e4m3"] * (op == "forward" and turn % 12 == 7)
+        features += deal("form", [], [], *[["packed"]] * 3 * (op != "staged"), *([name] for name in MASKS))
+        # A column's gradient shows the rounding of `out` whole, and the size of its terms does not allow for that.
+        column = ["column_mask"] * ("mask_gradient" not in features)
+        features += deal("mask", [], [], ["odd_mask"], ["odd_mask"], ["transposed_mask"], column)
+        features += ["e4m3"] * (op == "forward" and precision == "fp8" and turn // len(PRECISIONS) % 3 == 1)
     if "e4m3" in features:
         dtype = "bf16"
-    elif seed % 22 == 12 and "e4m3_cache" not in features:
+    elif turn % 13 == 6 and "e4m3_cache" not in features:
         dtype = "fp32"
-    elif seed % 31 == 23:
-        dims = DIMS_OFF_CUDA[seed // 31 % len(DIMS_OFF_CUDA)]
+    elif turn % 25 == 20 and op != "kvcache":
+        dims = DIMS_OFF_CUDA[seed % len(DIMS_OFF_CUDA)]
     present = {op, *features}
     return Variant(seed, op, precision, dtype, *dims, tuple(x for x in features if NEEDS.get(x, present) & present))

@@ -50,6 +50,8 @@ def test_draws(backend, device, variant, passes_run, record_property):
             failures.append(failure)
         elif set(passes_run) != {backend}:
             failures.append(f"draw {number} ran on {passes_run}")
+        if device.type == "cuda" and torch.cuda.memory_reserved() > 2**30:  # parallel test processes share the card
+            torch.cuda.empty_cache()
     record_property("cases", len(run.draws))
     record_property("wrong", len(failures))
     if failures:
