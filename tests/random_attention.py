@@ -8,7 +8,7 @@ from . import random_shapes as shapes
 from .cache_oracle import E4M3, token_major
 from .ops_helpers import bounds
 from .random_cases import MASKS
-from .random_values import Ranges, draw_ranges
+from .random_values import Ranges, draw_ranges, may_be_flat
 
 
 class Sizes(NamedTuple):
@@ -122,7 +122,7 @@ def draw_shared_axes(draw, x, layout):
 def draw_scale(draw, dim):
     rng = draw.rng
     if draw.variant.has("unpositive_scale"):
-        return {"scale": rng.choice([0.0, -0.8, -1.0, -0.3]) * dim**-0.5}
+        return {"scale": rng.choice([0.0 if may_be_flat(draw.variant) else -0.6, -0.8, -1.0, -0.5]) * dim**-0.5}
     return {"scale": rng.uniform(0.3, 1) * dim**-0.5} if rng.random() < 0.3 else {}
 
 

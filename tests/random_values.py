@@ -50,6 +50,11 @@ def draw_ranges(rng, variant):
     return Ranges(q, k, v, grad)
 
 
+def may_be_flat(variant):
+    """Equal weights all round one way in FP8, and beside a sink the division by their sum does not undo that."""
+    return not (variant.has("sinks") and "fp8" in variant.precision)
+
+
 def _draw_scores(rng, variant):
     narrow, quantized = variant.dtype == torch.float16, variant.precision != "exact"
     if variant.op == "staged" and variant.has("rotary"):  # its norm would undo them
@@ -60,7 +65,7 @@ def _draw_scores(rng, variant):
     # tanh is approximated to a share of the score, and fp32 is held to little more than the rounding of its scores.
     grows = not (fragile or variant.has("softcap") or variant.dtype == torch.float32)
     q, k, phase = Range(gain=0.5 if fragile and quantized else 1), Range(), rng.choice([0, rng.randrange(61)])
-    kinds = ["normal", "normal", "flat"]
+    kinds = ["normal", "normal", *["flat"] * may_be_flat(variant)]
     # Nothing takes the mean out of e4m3 inputs, and q's form meets it rounded.
     if grows and not variant.has("e4m3") and (variant.op != "staged" or variant.has("plain_q")):
         kinds += ["offset"]
