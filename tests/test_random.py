@@ -1,6 +1,6 @@
 """Seeded random combinations of ops, options, shapes, strides, dtypes and ranges of values, against the oracles.
 
-TORCH_ATTN_OPS_RANDOM=0-99,0-49 pytest tests/test_random.py -k "draws and not torch"
+TORCH_ATTN_OPS_RANDOM=0-99,0-49 pytest tests/test_random.py -k "draws and (cuda or triton)"
 """
 
 import random
