@@ -36,6 +36,12 @@ struct Barrier {
 template <int THREADS>
 DEVICE void named_sync(int number) { asm volatile("bar.sync %0, %1;" ::"r"(number), "n"(THREADS) : "memory"); }
 
+// For a whole block whose warps come by different instructions, which neither bar.sync nor __syncthreads allows.
+template <int THREADS>
+DEVICE void sync_from_anywhere(int number) {
+  asm volatile("barrier.sync %0, %1;" ::"r"(number), "n"(THREADS) : "memory");
+}
+
 template <int THREADS>
 DEVICE void named_arrive(int number) { asm volatile("bar.arrive %0, %1;" ::"r"(number), "n"(THREADS) : "memory"); }
 

@@ -93,8 +93,8 @@ struct Attention {
     UNROLL for (int b = 0; b < C::bands; ++b) band(b).fetch_bias(visit.tile, visit.patches);
   }
 
-  // A warp that skips a tile meets the others at a different place in the code. PTX allows that, and CUDA C++ does not.
-  static DEVICE void sync() { named_sync<Shared::THREADS>(1); }
+  // A warp that skips a tile meets the others at a different place in the code. Meeting at one place spills.
+  static DEVICE void sync() { sync_from_anywhere<Shared::THREADS>(1); }
 
   DEVICE int first_query() const { return work.first_query + warp * ROWS; }  // negative if the warp has none
   DEVICE Band<C, ROWS, Place<C>> band(int b) const {
