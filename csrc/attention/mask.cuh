@@ -116,6 +116,7 @@ struct alignas(16) MaskRows {
       const int valid = clamp(mask.keys - key, 0, COPY_BYTES / sizeof(Entry)) * sizeof(Entry);
       const char* source = mask.row(plane, first_query + first_row) + key * mask.key_stride;
       UNROLL for (int row = 0; row < ROWS; row += ROWS_AT_ONCE, source += ROWS_AT_ONCE * mask.row_stride) {
+        if (ROWS < ROWS_AT_ONCE && lane() >= ROWS * LANES) break;  // one short row needs only some lanes
         copy_async<COPY_BYTES>(at(first_row + row, copy * COPY_BYTES), source, row < rows_left ? valid : 0);
       }
     }

@@ -25,6 +25,7 @@ struct Loader {
       }
     }
     load_owed_values();
+    shared.work(n).groups = 0;
     announce_end();
   }
 
@@ -38,9 +39,9 @@ struct Loader {
     }
   }
 
+  // Of a Work that has no groups.
   DEVICE void announce_end() {
     shared.query_ring.await_room(n);
-    shared.work(n).groups = 0;
     shared.query_ring.announce(n, 0);
   }
 
