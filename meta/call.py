@@ -129,6 +129,11 @@ class Call:
         return threshold(self.dropout_p)
 
     @property
+    def has_unused_keys(self) -> bool:
+        """Whether there may be blocks in the quantized forms that nothing writes."""
+        return self.layout == "packed" or "seqused_k" in self.options
+
+    @property
     def key_extent(self) -> Extent:
         return Extent(self.batch, self.kv_heads, self.k_len, self.device, self.layout == "packed")
 

@@ -107,7 +107,10 @@ def aligned_view(tensor: Tensor) -> Tensor | None:
 
 def empty_with_aligned_rows(like: Tensor) -> Tensor:
     *outer, dim = like.shape
-    return like.new_empty(*outer, dim + -dim % (ALIGNMENT // like.element_size()))[..., :dim]
+    padding = -dim % (ALIGNMENT // like.element_size())
+    # The kernels fetch the last 8 bytes of an FP8 row as half of 16, and should find no unwritten memory there.
+    make = like.new_zeros if padding == 8 and like.element_size() == 1 else like.new_empty
+    return make((*outer, dim + padding))[..., :dim]
 
 
 def with_aligned_rows(tensor: Tensor) -> Tensor:

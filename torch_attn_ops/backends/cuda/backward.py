@@ -67,7 +67,7 @@ def backward(
         operands = [call.heads_first(x) for x in (q, tensors.k, results.grad_out, tensors.v)]
         keys, values, codes = NO_FORM, NO_FORM, []
         if variant.fp8:
-            forms = quantize(call, device, tensors)
+            forms = quantize(call, device, tensors, zeroed=call.has_unused_keys)  # all of V's codes are copied
             keys, values, (key_codes, value_codes) = forms.keys, forms.values, forms.codes(call)
             shape = *plan.planes, plan.slots * _RUN_ROWS
             codes = [q.new_empty((*shape, dim), dtype=torch.uint8) for dim in (variant.head_dim, variant.value_dim)]

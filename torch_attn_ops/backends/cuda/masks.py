@@ -38,13 +38,21 @@ def summarize(mask: Tensor, device: Capabilities, stream: int) -> Summary:
     packed = _MASK.pack(mask.data_ptr(), patches.data_ptr(), pointer(shown), *strides, *mask.shape)
     dtype = DTYPES[mask.dtype]
     load(Summarize(dtype), "attn_summarize_mask", device, 4 * _PATCH_ROWS).launch(runs * tiles, packed, stream)
-    kind = MaskKind(dtype, rows == 1, dtype != "boolean" or not has_bits, _copy_bytes(mask, strides) if keys > 1 else 0)
+    kind = MaskKind(dtype, rows == 1, dtype != "boolean" or not has_bits, _copy_bytes(mask, strides, extent))
     return Summary(packed, kind, (patches, shown))
 
 
-def _copy_bytes(mask: Tensor, strides: list[int]) -> int:
-    """The widest copy that can bring an additive mask to shared memory, or 0."""
+def _copy_bytes(mask: Tensor, strides: list[int], extent: int) -> int:
+    """The widest copy that can bring an additive mask to shared memory, or 0. `extent` is the last entry's offset."""
     size = mask.element_size()
-    widths = (16, 4) if size in (2, 4) else ()
+    widths = (16, 4) if size in (2, 4) and mask.shape[3] > 1 else ()
     offsets = mask.data_ptr(), *strides[:3]
-    return next((w for w in widths if size in (w, strides[3]) and all(x % w == 0 for x in offsets)), 0)
+    fitting = (w for w in widths if size in (w, strides[3]) and all(x % w == 0 for x in offsets))
+    return next((w for w in fitting if _has_room(mask, extent + size, w)), 0)
+
+
+def _has_room(mask: Tensor, length: int, width: int) -> bool:
+    """Whether the last copy lies in the mask's storage. It reads only entries, but a sanitizer counts it whole."""
+    if length % width == 0:
+        return True
+    return mask.storage_offset() * mask.element_size() + length + -length % width <= mask.untyped_storage().nbytes()

@@ -72,14 +72,17 @@ class Forms(NamedTuple):
         return views
 
 
-def quantize(call: Call, device: Capabilities, tensors: Tensors, cleared: tuple[int, int] = (0, 0)) -> Forms:
+def quantize(
+    call: Call, device: Capabilities, tensors: Tensors, cleared: tuple[int, int] = (0, 0), *, zeroed: bool = False
+) -> Forms:
     """The forms that the call's precision uses. The device's context must be current.
 
     `cleared` is an address and a count of words that are set to zero on the way, which saves the caller a launch.
+    Unused blocks are left unwritten, unless `zeroed`.
     """
     shares = key_shares(tensors.attn_mask, tensors.seqused_k, call.batch, call.kv_heads, call.k_len)
     plan, places = _call_plan(call, device, shares is not None)
-    memory = tensors.k.new_empty(places.size, dtype=torch.uint8)
+    memory = (tensors.k.new_zeros if zeroed else tensors.k.new_empty)(places.size, dtype=torch.uint8)
     start = memory.data_ptr()
     keys, values = [start + at for at in places.keys] or NO_FORM, [start + at for at in places.values] or NO_FORM
     params = _PARAMS.pack(

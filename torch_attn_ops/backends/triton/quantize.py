@@ -32,10 +32,13 @@ _LEFT_OUT = Rows()
 _QUERY_ROWS = 64
 
 
-def quantize(call: Call, device: Capabilities, tensors: Tensors) -> tuple[QuantizedKeys | None, QuantizedValues | None]:
+def quantize(
+    call: Call, device: Capabilities, tensors: Tensors, *, zeroed: bool = False
+) -> tuple[QuantizedKeys | None, QuantizedValues | None]:
     """The forms that the call's precision uses.
 
-    Of e4m3 inputs, V's bytes are put in the form's order, and it has no scales. Unused blocks are not written.
+    Of e4m3 inputs, V's bytes are put in the form's order, and it has no scales. Unused blocks are left unwritten, but
+    for those of V's codes if `zeroed`.
     """
     extent, keys, values, key_rows, value_rows = call.key_extent, None, None, _LEFT_OUT, _LEFT_OUT
     lengths, shares = Lengths(tensors.cu_seqlens_k, tensors.seqused_k), None
@@ -45,6 +48,8 @@ def quantize(call: Call, device: Capabilities, tensors: Tensors) -> tuple[Quanti
         key_rows = Rows(Source(strided(call.heads_first(tensors.k))), keys, channels(call.head_dim))
     if call.fp8_values:
         values = empty_values(extent, call.value_dim)
+        if zeroed:
+            values.data.zero_()
         value_rows = Rows(Source(strided(call.heads_first(tensors.v))), values, channels(call.value_dim))
     _write_chunks(device, extent, key_rows, value_rows, lengths, shares, measured=keys is not None)
     return keys, values

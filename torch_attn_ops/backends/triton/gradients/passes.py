@@ -84,7 +84,7 @@ def _tables(call: BackwardCall, lse: Tensor, deltas: Tensor | None) -> Tables:
 
 def _fp8_factors(call: BackwardCall, device: Capabilities, tensors: Tensors, q: Tensor) -> tuple[Operands, Scales]:
     """The codes of K and V, and room for those of Q and dO."""
-    keys, values = quantize(call, device, tensors)
+    keys, values = quantize(call, device, tensors, zeroed=call.has_unused_keys)  # all of V's codes are copied
     assert keys is not None
     assert values is not None
     queries, grads = (keys.data.new_empty(*q.shape[:3], stored_width(dim)) for dim in (call.head_dim, call.value_dim))
