@@ -23,8 +23,8 @@ BACKENDS = ["torch"] + ["triton"] * (HAS_TRITON and (not HAS_GPU or (ARCH or 0) 
 TRAINING_BACKEND = [name for name in BACKENDS if name != "cuda" or HAS_HOPPER][-1]  # the best that has a backward
 
 os.environ.pop("TORCH_ATTN_OPS_BACKEND", None)
-# For pytest-xdist's workers and other child processes. With a thread a core each, they would take twice as long.
-os.environ.setdefault("OMP_NUM_THREADS", "1")
+# For this process and its children. With a thread a core each, pytest-xdist's workers would take twice as long.
+torch.set_num_threads(int(os.environ.setdefault("OMP_NUM_THREADS", "1")))
 # Inductor's caches would keep serving graphs that were traced from older source.
 os.environ["TORCHINDUCTOR_FX_GRAPH_CACHE"] = os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
 

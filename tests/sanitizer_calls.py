@@ -50,7 +50,7 @@ def problems():
         yield *every_option("cpu", form, SIZES), ("exact", "fp8")
 
     # Rows of 200, 202 and 203 entries are copied 16 bytes at a time, 4 at a time, and not at all.
-    for rows, keys in (75, 200), (75, 202), (75, 203), (1, 203):
+    for rows, keys in (75, 200), (75, 202), (75, 203), (1, 200), (1, 203):
         bias = uniform("cpu", rows, keys).bfloat16()
         bias[:, 20:150] = -torch.inf
         yield random_qkv("cpu", 75, keys, 128), {"attn_mask": bias}, ("exact",)
@@ -142,7 +142,7 @@ def write_before_the_copy_engine():
     """initcheck cannot follow a tensor map, and takes an `out` that was stored through one to be unwritten."""
 
     def forward(call, device, tensors, out, *rest):
-        if device.arch == 90:
+        if device.arch == 90 and out.data_ptr() != tensors.q.data_ptr():
             out.copy_(torch.full(out.shape, torch.nan, dtype=out.dtype))
         attention.forward(call, device, tensors, out, *rest)
 
@@ -155,6 +155,7 @@ def main(family, backend):
     for number, results in enumerate(FAMILIES[family]("cuda", backend), 1):
         assert not any(x.cpu().float().isnan().any() for x in results), f"call {number} gives NaN"
         print(f"call {number} is done", flush=True)
+    print("all calls are done")
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from .cases import (
     each_dim,
     each_dtype,
     every_precision,
+    on_gpu,
     random_qkv,
     reference,
     relative_l1,
@@ -126,10 +127,11 @@ def test_scores_that_rise_or_fall(backend, precision, device, dim, slope):
 
 
 @each_dtype
-def test_scores_that_jump(backend, precision, device, dim, dtype):
+@pytest.mark.parametrize("keys", [600, on_gpu(2000)])  # by the jump, Hopper has set some of its FP8 sums aside
+def test_scores_that_jump(backend, precision, device, dim, dtype, keys):
     """Each row's scores jump by another amount in a middle tile: from hardly at all to past fp32's range of weights."""
     jumps = torch.tensor([0, 3, 6, 9, 20, 45, 52, 60, 75, 82, 90, 120, 1000], device=device)
-    q, k, v = random_qkv(device, len(jumps), 600, dim, dtype=dtype)
+    q, k, v = random_qkv(device, len(jumps), keys, dim, dtype=dtype)
     q.zero_()[..., 0] = jumps
     k.zero_()[:, :, 260:270, 0] = 1
     out, lse = attend_with_lse(q, k, v + 1, scale=1.0, backend=backend, precision=precision)

@@ -19,7 +19,7 @@ from torch_attn_ops.jit import driver
 from .cache_cases import assert_unchanged, case
 from .cases import DIM, assert_same_bits, random_qkv, uniform
 from .conftest import HAS_CUDA, HAS_HOPPER
-from .load_cases import QUANTIZED, steady_calls, training_step
+from .load_cases import QUANTIZED, memory_in_use, steady_calls, training_step
 
 pytestmark = pytest.mark.gpu
 needs_cuda = pytest.mark.skipif(not HAS_CUDA, reason="needs the cuda back end")
@@ -51,7 +51,7 @@ def test_out_of_memory_is_torchs_error_and_the_next_call_works(backend, device, 
     want, kept = call(**given, backend=backend), copy.deepcopy(given)
 
     # Each further few megabytes let the call get further, and fail at a later allocation.
-    in_use, refused = torch.cuda.memory_allocated(), []
+    in_use, refused = memory_in_use()["tensors"], []
     for room in (int(2**20 * 1.3**step) for step in range(40)):
         try:
             with room_for(room):
@@ -59,10 +59,11 @@ def test_out_of_memory_is_torchs_error_and_the_next_call_works(backend, device, 
             break
         except torch.OutOfMemoryError:
             refused.append(room)
-        assert torch.cuda.memory_allocated() == in_use
         assert_unchanged(given, kept)
     assert refused
     assert_same_bits(got, want)
+    del got
+    assert memory_in_use()["tensors"] == in_use
 
 
 @needs_cuda

@@ -94,7 +94,7 @@ def test_seqused_with_a_key_mask(backend, precision, device, hidden):
 
 @each_form
 def test_nan_outside_the_sequences_changes_nothing(backend, precision, device, form):
-    clean, options, owners = ragged(device, form, [5, 0, 70], [131, 9, 17])
+    clean, options, owners = ragged(device, form, [5, 0, 70, 3], [131, 9, 17, 127])  # whose tile has one row to spare
     results = []
     for filler in 0, torch.nan:
         filled = replaced(clean, owners, lambda owner: owner < 0, lambda x, filler=filler: torch.full_like(x, filler))

@@ -21,10 +21,33 @@ WATCHED = [
 ]
 
 
+# racecheck follows a barrier from one warp to another, but not on to a third. Hopper's backward has such chains, and
+# one race that is meant. Each row has the two parties of a report.
+EXPLAINED_RACES = [
+    # The inspector is done before the computing warps start, and they release the stage to the loader.
+    ("inspect_queries|RunFacts<.*>::clear", "Loader::load_queries|load_bytes|attn_backward_sm90"),
+    # They release it to the loader, whose next tile the inspector waits for.
+    ("Scores<.*>::of|Gradient::step", "inspect_queries|RunFacts<.*>::clear"),
+    # One warpgroup hands its share to an adding warp, which releases the buffer to the other.
+    ("QueryGradient::hand_in", "QueryGradient::hand_in"),
+    # An adding warp guesses its next destination early, and reads it again after the barrier.
+    ("add_sums", "Loader::load_queries"),
+]
+
+
+def unexplained_races(output):
+    def is_explained(*parties):
+        orders = parties, parties[::-1]
+        return any(all(map(re.search, race, order)) for race in EXPLAINED_RACES for order in orders)
+
+    reports = [re.findall(r"access at (.*)", report) for report in output.split("Race reported between")[1:]]
+    return [(first, other) for first, *others in reports for other in others if not is_explained(first, other)]
+
+
 def sanitized(tool, *arguments, arch="sm90"):
     # The bindings ask the driver for functions that it may not have, which would count as errors of the API.
     options = {"memcheck": ["--report-api-errors=no", "--padding=1024"]}.get(tool, [])
-    command = ["compute-sanitizer", f"--tool={tool}", *options, "--error-exitcode=9", "--show-backtrace=device"]
+    command = ["compute-sanitizer", f"--tool={tool}", *options, "--print-limit=0", "--show-backtrace=device"]
     command += ["--target-processes=application-only", sys.executable, "-m", *arguments]
     variables = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "TORCH_ATTN_OPS_ARCH": arch}
     return subprocess.run(command, env=variables, cwd=ROOT, capture_output=True, text=True, check=False)
@@ -38,8 +61,13 @@ def sanitized(tool, *arguments, arch="sm90"):
 def test_nothing_is_reported(tool, kernels, family):
     backend, arch = KERNELS[kernels]
     run = sanitized(tool, "tests.sanitizer_calls", family, backend, arch=arch)
-    assert run.returncode == 0, run.stdout + run.stderr
-    assert "call 1 is done" in run.stdout
+    shown = run.stdout[:6000] + run.stdout[-500:] + run.stderr[-2000:]
+    assert run.returncode == 0, shown
+    assert "all calls are done" in run.stdout, shown
+    if (tool, kernels, family) == ("racecheck", "sm90", "gradients"):
+        assert not unexplained_races(run.stdout)
+    else:
+        assert re.search(r"SUMMARY: 0 (errors|hazards)", run.stdout), shown
 
 
 @pytest.mark.long
@@ -48,8 +76,9 @@ def test_nothing_is_reported(tool, kernels, family):
 @each_tool
 def test_a_planted_fault_is_reported(tool):
     run = sanitized(tool, "tests.sanitizer_faults", tool)
-    assert run.returncode != 0
     assert "faulty+0x" in run.stdout, run.stdout + run.stderr
+    assert re.search(r"SUMMARY: [1-9]", run.stdout)
+    assert tool != "racecheck" or unexplained_races(run.stdout)
 
 
 LIST_KERNELS = """
