@@ -12,7 +12,7 @@ from .memory import Channels, Strided, channels
 from .names import named
 from .rows import laid_out, load_rows, row_blocks, rows_of, starts_of, store_rows
 from .sequences import Lengths
-from .sources import Rotary, load_partners, turned
+from .turning import Rotary, load_partners, turned
 
 ROWS = tl.constexpr(32)
 

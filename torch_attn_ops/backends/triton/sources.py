@@ -7,16 +7,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ...meta.staging import Sources, Staging
-from .e4m3 import widen
 from .memory import Channels, Head, Strided, load_tile, row_pointers, strided
-
-
-class Rotary(NamedTuple):
-    cos: Strided
-    sin: Strided
-    PAIRS: tl.constexpr
-    INTERLEAVED: tl.constexpr
-    INVERSE: tl.constexpr = tl.constexpr(False)
+from .turning import Rotary, load_partners, partner_of, turned
 
 
 class Source(NamedTuple):
@@ -65,7 +57,7 @@ def read_part(
             partners = None
             if not source.rotary.INTERLEAVED:
                 partners = load_partners(row_pointers(source.x, head, row, ROWS), exists, columns, source.rotary.PAIRS)
-                partners = _normalized(partners, gain, source, head, _partner(columns, source.rotary.PAIRS), cut.SIZE)
+                partners = _normalized(partners, gain, source, head, partner_of(columns, source.rotary.PAIRS), cut.SIZE)
             cos = row_pointers(source.rotary.cos, head, row, ROWS)
             sin = row_pointers(source.rotary.sin, head, row, ROWS)
             wide = turned(wide, partners, source.rotary, cos, sin, exists, column)
@@ -82,48 +74,3 @@ def _normalized(
     if source.weight is not None:
         tile *= tl.load(row_pointers(source.weight, head, 0, 1) + columns, columns < SIZE, other=0.0)
     return tile
-
-
-@triton.jit
-def _partner(columns: tl.tensor, PAIRS: tl.constexpr) -> tl.tensor:
-    return (columns + PAIRS) % (2 * PAIRS)
-
-
-@triton.jit
-def load_partners(starts: tl.tensor, exists: tl.tensor, columns: tl.tensor, PAIRS: tl.constexpr) -> tl.tensor:
-    """Unless pairs are interleaved, a channel's partner may lie in another part, so it is loaded again."""
-    return widen(tl.load(starts + _partner(columns, PAIRS), exists & (columns < 2 * PAIRS), other=0.0), tl.float32)
-
-
-@triton.jit
-def turned(
-    tile: tl.tensor,
-    partners: "tl.tensor | None",
-    rotary: Rotary,
-    cos_rows: tl.tensor,
-    sin_rows: tl.tensor,
-    exists: tl.tensor,
-    column: tl.tensor,
-) -> tl.tensor:
-    """An fp32 tile after the rotary. Interleaved pairs come without `partners`.
-
-    `cos_rows` and `sin_rows` are columns of pointers to each row's angles.
-    """
-    ROWS: tl.constexpr = tile.shape[0]
-    WIDTH: tl.constexpr = tile.shape[1]
-    columns = tl.arange(0, WIDTH)[None, :] + column
-    if rotary.INTERLEAVED:
-        pairs = tl.arange(0, WIDTH // 2)[None, :] + column // 2
-        wanted = exists & (pairs < rotary.PAIRS)
-    else:
-        pairs, wanted = columns % rotary.PAIRS, exists & (columns < 2 * rotary.PAIRS)
-    cos = widen(tl.load(cos_rows + pairs, wanted, other=0.0), tl.float32)
-    sin = widen(tl.load(sin_rows + pairs, wanted, other=0.0), tl.float32)
-    if rotary.INVERSE:
-        sin = -sin
-    if partners is None:
-        a, b = tile.reshape(ROWS, WIDTH // 2, 2).split()
-        result = tl.join(a * cos - b * sin, a * sin + b * cos).reshape(ROWS, WIDTH)
-    else:
-        result = tile * cos + tl.where(columns < rotary.PAIRS, -partners, partners) * sin
-    return tl.where(columns < 2 * rotary.PAIRS, result, tile)

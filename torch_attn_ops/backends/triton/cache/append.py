@@ -10,7 +10,7 @@ from ..names import named
 from ..rotary import ROWS, turned_rows
 from ..rows import Rows, factor_of, load_rows, rows_of, starts_of, store_rows
 from ..sequences import Lengths
-from ..sources import Rotary
+from ..turning import Rotary
 from .pages import Cache, Paging, pages_of, slots_of
 from .survey import ROW, SOUND, recorded
 
