@@ -98,6 +98,14 @@ def test_the_cuda_kernels_need_no_c_compiler(warm):
     assert re.search("triton refused: Triton does not work: .*compiler", output)
 
 
+def test_without_room_a_named_triton_runs_from_its_cache_and_no_other_call_risks_it(warm):
+    sabotage = "resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000)); print(explain(flash, *[q.float()] * 3))"
+    served, output = in_new_process(warm, sabotage)
+    assert served == ALL_SERVE, output
+    assert re.search("torch back end(.*\n)*.*triton refused: .*temporary folder", output), output
+    assert re.search("Triton: .*only when named", output), output
+
+
 def test_a_warm_cache_does_not_hide_an_nvrtc_that_cannot_compile(warm):
     sabotage = """from cuda.bindings import nvrtc
 nvrtc.nvrtcCompileProgram = lambda *_: (nvrtc.nvrtcResult.NVRTC_ERROR_BUILTIN_OPERATION_FAILURE,)"""

@@ -183,28 +183,33 @@ def test_launches_compile_the_same_kernel_whatever_the_cache_holds(tmp_path):
 
 
 @pytest.fixture
-def start_fault(monkeypatch):
-    """What the back end says on a GPU whose driver module Triton has in its cache."""
+def lack(monkeypatch):
+    """Why "auto" passes the back end over, on a GPU whose driver module Triton has in its cache."""
     monkeypatch.setattr(triton.runtime.driver, "_active", AbsentCard(90))
     monkeypatch.setattr(selfcheck, "_square", triton.JITFunction(selfcheck._square.fn))
     monkeypatch.setenv("CC", sys.executable)
-    assert availability._start_fault.__wrapped__(on_cpu=False) is None
-    return lambda: availability._start_fault.__wrapped__(on_cpu=False)
+
+    def asked():
+        assert availability._start_fault.__wrapped__(on_cpu=False) is None  # so a call that names it may still run
+        return selfcheck.lack()
+
+    assert asked() is None
+    return asked
 
 
-def test_without_room_for_temporary_files_the_back_end_refuses(start_fault, monkeypatch):
+def test_without_room_for_temporary_files_the_back_end_is_passed_over(lack, monkeypatch):
     with breakage.disk_with_room_for(1000):
-        fault = start_fault()
+        fault = lack()
     assert "temporary folder" in fault
     monkeypatch.setattr(tempfile, "tempdir", "gone")
-    assert "temporary folder" in start_fault()
+    assert "temporary folder" in lack()
 
 
-def test_a_triton_that_builds_launchers_refuses_without_a_c_compiler(start_fault, monkeypatch):
+def test_a_triton_that_builds_launchers_is_passed_over_without_a_c_compiler(lack, monkeypatch):
     monkeypatch.setattr(selfcheck.driver, "make_launcher", None, raising=False)
-    assert start_fault() is None
+    assert lack() is None
     monkeypatch.setenv("CC", "no-such-compiler")
-    assert "needs a C compiler" in start_fault()
+    assert "needs a C compiler" in lack()
     monkeypatch.delenv("CC")
     monkeypatch.setenv("PATH", "")
-    assert "needs a C compiler" in start_fault()
+    assert "needs a C compiler" in lack()

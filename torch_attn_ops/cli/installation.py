@@ -24,7 +24,11 @@ def cuda_compiler() -> str:
 
 def triton() -> str:
     imported = f"version {importlib.import_module('triton').__version__} imports"
-    return imported if torch.cuda.is_available() else f"{imported}, but has no GPU to run on"
+    if not torch.cuda.is_available():
+        return f"{imported}, but has no GPU to run on"
+    from ..backends.triton.selfcheck import lack  # which imports Triton
+
+    return f"{imported}, but runs only when named, and only what it has cached. {why}" if (why := lack()) else imported
 
 
 def kernel_cache() -> str:

@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar, cast
 import torch
 
 from ..backends import Backend
+from ..backends.triton.availability import reservation
 from ..meta.backward import BackwardCall, backward_of
 from ..meta.cache import CacheCall
 from ..meta.call import BACKENDS, Call
@@ -84,8 +85,8 @@ def _choose(
         if not reasons and name == "cuda" and unsafe_capture:
             reasons = [f"the stream is capturing a CUDA graph, and {device.capture_fault}"]
             warning = f"torch_attn_ops is not using its CUDA kernels: {reasons[0]}"
-        if not reasons and name == "triton" and wanted == "auto" and call.device.type == "cpu":
-            reasons = ["its interpreter runs only when the back end is named"]
+        if not reasons and name == "triton" and wanted == "auto" and (why := reservation(device)):
+            reasons = [why]
         if reasons:
             refusals[name] = reasons
             continue

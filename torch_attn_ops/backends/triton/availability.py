@@ -21,6 +21,18 @@ def device_fault(device: Capabilities) -> str | None:
     return _start_fault(on_cpu=device.device.type == "cpu")
 
 
+def reservation(device: Capabilities) -> str | None:
+    """Why a back end that has no fault should still run only when it is named."""
+    if device.device.type == "cpu":
+        return "its interpreter runs only when the back end is named"
+    return _lack()
+
+
+@functools.cache
+def _lack() -> str | None:
+    return importlib.import_module(".selfcheck", __package__).lack()  # type: ignore[no-any-return]
+
+
 @functools.cache
 def _start_fault(on_cpu: bool) -> str | None:
     try:

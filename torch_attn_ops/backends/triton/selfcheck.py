@@ -28,8 +28,8 @@ def fault(on_cpu: bool) -> str | None:
     return "TRITON_INTERPRET was set after Triton's kernels were imported" if on_cpu else _compiler_fault()
 
 
-def _compiler_fault() -> str | None:
-    """It asks for all that a new kernel needs, because a warm cache would hide the lack until one is compiled."""
+def lack() -> str | None:
+    """What a new kernel needs and does not have. A warm cache hides it until one is compiled."""
     try:
         with tempfile.TemporaryFile() as file:
             file.write(os.urandom(_SCRATCH_BYTES))
@@ -37,8 +37,17 @@ def _compiler_fault() -> str | None:
         return f"Triton does not work: it compiles in the temporary folder, which takes no files: {error}"
     if hasattr(driver, "make_launcher") and not _has_c_compiler():  # Triton 3.6 builds one for each kernel
         return "Triton does not work: it needs a C compiler, and none is at CC or on PATH"
-    with disk.guarded():
-        target = triton.runtime.driver.active.get_current_target()  # builds Triton's driver module from C
+    return None
+
+
+def _compiler_fault() -> str | None:
+    try:
+        with disk.guarded():
+            target = triton.runtime.driver.active.get_current_target()  # builds Triton's driver module from C
+    except Exception:
+        if cause := lack():
+            return cause
+        raise
     triton.compiler.make_backend(target).hash()  # runs ptxas
     return None
 
