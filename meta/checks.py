@@ -1,6 +1,6 @@
 """The checks of shapes, dtypes, devices and option values that the ops share. Each error names the argument."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
 import torch
@@ -71,7 +71,8 @@ def check_values(given: Mapping[str, Any]) -> None:
     if given["scale"] is not None and not abs(given["scale"]) <= FP32.max:
         raise ValueError(f"scale is {given['scale']}; it must be finite in fp32, or None for head_dim ** -0.5")
     window = given["window_size"]
-    if window is not None and (len(window) != 2 or any(surely(side < -1) for side in window)):
+    is_pair = isinstance(window, Sized) and len(window) == 2
+    if window is not None and (not is_pair or any(surely(side < -1) for side in window)):
         raise ValueError(f"window_size is {window}; it must be (left, right), each at least 0, or -1 for unbounded")
 
 

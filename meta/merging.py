@@ -17,7 +17,7 @@ def check_parts(outs: Sequence[Tensor], lses: Sequence[Tensor], layout: str) -> 
     shape, device = tuple(outs[0].shape), outs[0].device
     rows: dict[str, Sequence[int]]
     if len(shape) == 3:
-        rows = {"(heads, tokens)": (shape[1], shape[0])}
+        rows = {"(heads, tokens) of the packed outs": (shape[1], shape[0])}
     elif len(shape) == 4:
         meaning = f"(batch, heads, tokens) of the {layout} outs"
         rows = {meaning: shape[:3] if layout == "HND" else (shape[0], shape[2], shape[1])}

@@ -39,7 +39,7 @@ INTRODUCTION = f"""\
 # Support
 
 Which cards each back end serves a feature on. A call goes to the first back end, from the left, that serves all that it
-uses. `explain` answers for one call on your machine. [Benchmarks](benchmarks.md#cards) says which cards have been run.
+uses. `explain` answers for one call on your machine. [Limits](limits.md#cards) says which cards have been run.
 
 The tables come from asking the back ends about {", ".join(CARDS)}. They take NVRTC and
 Triton to be working. Each row is a bf16 call at head size 128, but for what it names.

@@ -232,6 +232,7 @@ def _on_bad_calls(method):
         ("a length for each of the 2 ranks", (q, k, v), {"runs_q": [19]}),
         ("given together with runs_k", (q, k, v), {"runs_k": [9, 10]}),
         ("backend='cuda' cannot serve", (q, k, v), {"backend": "cuda"}),
+        ("window_size is", (q, k, v), {"window_size": 3}),
         ("op is 'sdpa'", (q, k, v), {"op": "sdpa"}),
         ("precision is 'fp8'", (q, k, v), {"precision": "fp8"}),
     ]

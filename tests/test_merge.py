@@ -154,7 +154,7 @@ ValueError: outs has 0 tensors and lses 0; they must have as many, and at least 
 ValueError: outs has 2 tensors and lses 1; they must have as many, and at least one
 ValueError: tensor_layout is 'BHSD'; it must be one of 'HND', 'NHD'
 ValueError: lses[0] has shape (2, 3, 5); it must be (batch, heads, tokens) of the NHD outs = (2, 5, 3)
-ValueError: lses[0] has shape (3, 5); it must be (heads, tokens) = (5, 3)
+ValueError: lses[0] has shape (3, 5); it must be (heads, tokens) of the packed outs = (5, 3)
 ValueError: outs[0] has shape (5, 4); it must have 4 dimensions, or 3 if it is packed
 ValueError: outs[1] has shape (1, 3, 5, 4); it must be that of outs[0] = (2, 3, 5, 4)
 TypeError: lses[0] has dtype int32; it must be one of float16, bfloat16, float32, float64

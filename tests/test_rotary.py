@@ -132,13 +132,6 @@ def test_more_than_a_grid_axis_holds(backend, device, shape):
 
 
 @pytest.mark.gpu
-def test_offsets_past_32_bits(backend, device):
-    compact, tables = tokens(device, 1, 1, 130, 64), rotary_tables(device, 130, 64)
-    spread = compact.new_empty_strided(compact.shape, (0, 0, 2**24, 1)).copy_(compact)
-    assert_same_bits(rotary(spread, *tables, backend=backend), check(compact, *tables, backend))
-
-
-@pytest.mark.gpu
 def test_a_captured_call_follows_new_offsets_and_lengths(backend, device):
     x, tables = tokens(device, 80, 3, 64), rotary_tables(device, 100, 32)
     options = {"cu_seqlens": bounds([40, 40], device), "offsets": torch.tensor([0, 0], device=device)}

@@ -104,3 +104,10 @@ def test_an_unusable_triton_is_a_refusal(tmp_path, sabotage, reason):
     command = [sys.executable, "-c", PROGRAM.format(sabotage=sabotage), tmp_path]
     environment = os.environ | {"TRITON_INTERPRET": "1"}
     assert reason in subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[1], text=True)
+
+
+def test_more_programs_than_a_grid_holds_are_refused():
+    from torch_attn_ops.backends.triton.launch import launch
+
+    with pytest.raises(ValueError, match="2147483648 tiles, over Triton's limit"):
+        launch(None, card(90), 2**31)

@@ -9,7 +9,7 @@ Every dense function takes these:
 - `return_lse=True`, for (out, lse): the natural log, (B, H, Sq).
 
 `quantization_backend`, `qk_quant_gran`, `pv_accum_dtype`, `smooth_k`, `smooth_v` and `scale_v` have no effect. K's mean
-is always removed, and sums are always fp32.
+is always removed, and the card decides how sums are taken.
 """
 
 from collections.abc import Sequence

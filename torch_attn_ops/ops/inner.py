@@ -41,7 +41,7 @@ def opaque(name: str, schema: str, real: Callable[..., Any], traced: Callable[..
     return op
 
 
-def _define(
+def define_attention(
     name: str, own: str, returns: str, real: Callable[..., Any], traced: Callable[..., Any], inputs: str = "Tensor"
 ) -> Any:
     leading = ", ".join(filter(None, [f"{inputs} q, {inputs} k, {inputs} v", own]))
@@ -166,11 +166,11 @@ def _no_backward(grad: Tensor, size: Sequence[int], dtype: torch.dtype, reason: 
     raise NotImplementedError(reason)
 
 
-forward = _define("_forward", "bool with_lse", "Tensor out, Tensor lse", _forward, fake.forward)
-forward_out = _define("_forward_out", "Tensor(a!) out", "", run_forward_out, _traced_forward_out)
+forward = define_attention("_forward", "bool with_lse", "Tensor out, Tensor lse", _forward, fake.forward)
+forward_out = define_attention("_forward_out", "Tensor(a!) out", "", run_forward_out, _traced_forward_out)
 # The forward of a call that will be differentiated. It returns its seed too, so that a checkpoint which keeps this op's
 # results also keeps their dropout, whatever the generator gives when the rest is recomputed.
-forward_with_remainder = _define(
+forward_with_remainder = define_attention(
     "_forward_with_remainder",
     "",
     "Tensor out, Tensor lse, Tensor remainder, Tensor used_seed",
@@ -180,7 +180,7 @@ forward_with_remainder = _define(
 # `wanted` and the results follow meta.outputs.Gradients. A gradient that is not wanted has no elements.
 _INCOMING = "Tensor grad_out, Tensor? grad_lse, bool[] wanted"
 _GRADIENTS = "Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor grad_attn_mask, Tensor grad_sinks"
-backward_with_remainder = _define(
+backward_with_remainder = define_attention(
     "_backward_with_remainder",
     f"Tensor out, Tensor lse, Tensor remainder, {_INCOMING}",
     _GRADIENTS,
@@ -188,7 +188,9 @@ backward_with_remainder = _define(
     fake.backward_with_remainder,
 )
 # For stored programs. It has to run the forward again.
-backward = _define("_backward", f"Tensor out, Tensor lse, {_INCOMING}", _GRADIENTS, run_backward, fake.backward)
+backward = define_attention(
+    "_backward", f"Tensor out, Tensor lse, {_INCOMING}", _GRADIENTS, run_backward, fake.backward
+)
 quantize = opaque(
     "_quantize",
     f"(Tensor x, str role, {schema_of(StagingArguments._fields)}) -> Tensor[]",
@@ -196,8 +198,10 @@ quantize = opaque(
     _traced_quantize,
 )
 # These two ignore `precision`, which follows from whether v is a form.
-staged = _define("_staged", "", "Tensor out, Tensor lse", run_staged, fake.staged, "Tensor[]")
-staged_out = _define("_staged_out", "Tensor(a!) out", "Tensor lse", run_staged_out, _traced_staged_out, "Tensor[]")
+staged = define_attention("_staged", "", "Tensor out, Tensor lse", run_staged, fake.staged, "Tensor[]")
+staged_out = define_attention(
+    "_staged_out", "Tensor(a!) out", "Tensor lse", run_staged_out, _traced_staged_out, "Tensor[]"
+)
 # The gradient of a call that has none. It raises when it runs, and not when a compiler traces the backward ahead.
 no_backward = opaque(
     "_no_backward",

@@ -33,7 +33,7 @@ def _traced(q: Tensor, k: Tensor, v: Tensor, longest: Sequence[int] | None, *val
     return _zeros(describe(q, k, v, values, traced=True)[0], q, longest)
 
 
-_op = inner._define("_probabilities", "SymInt[]? longest", "Tensor probs", _real, _traced)
+_op = inner.define_attention("_probabilities", "SymInt[]? longest", "Tensor probs", _real, _traced)
 
 
 def with_probabilities(

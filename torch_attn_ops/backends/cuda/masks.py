@@ -55,4 +55,5 @@ def _has_room(mask: Tensor, length: int, width: int) -> bool:
     """Whether the last copy lies in the mask's storage. It reads only entries, but a sanitizer counts it whole."""
     if length % width == 0:
         return True
-    return mask.storage_offset() * mask.element_size() + length + -length % width <= mask.untyped_storage().nbytes()
+    start = int(mask.storage_offset()) * mask.element_size()
+    return start + length + -length % width <= mask.untyped_storage().nbytes()

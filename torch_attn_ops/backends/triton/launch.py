@@ -15,6 +15,7 @@ from ...meta.device import Capabilities
 from ...meta.symbols import RECORDER
 from . import disk
 
+_MOST_PROGRAMS = 2**31 - 1
 _DRIVER_IS_FULL = "Triton Error [CUDA]: out of memory"
 
 
@@ -33,6 +34,8 @@ def launch(kernel: Any, device: Capabilities, programs: int, *arguments: Any, **
     if (record := RECORDER.get()) is not None:
         record(kernel, programs, arguments, options)
         return
+    if programs > _MOST_PROGRAMS:
+        raise ValueError(f"the heads and sequences make {programs} tiles, over Triton's limit of {_MOST_PROGRAMS}")
     index = device.device.index if device.device.type == "cuda" else -1  # torch ignores a negative one
     with torch.cuda.device(index), disk.guarded():
         # Asking gives a new thread the context that Triton's tensor maps need. set_device would end a green context.

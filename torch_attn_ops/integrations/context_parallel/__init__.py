@@ -50,7 +50,7 @@ def ring(
     """
     window = options.get("window_size")
     unserved = {
-        "window_size": window is not None and tuple(window) != (-1, -1),
+        "window_size": window not in (None, (-1, -1), [-1, -1]),
         "alibi_slopes": options.get("alibi_slopes") is not None,
         "dropout_p": bool(options.get("dropout_p")),
     }
