@@ -66,6 +66,7 @@ def log(monkeypatch):
     for module in choice, gradients, run:
         monkeypatch.setattr(module, "backend_named", kernels.get)
     monkeypatch.setattr(choice, "probe", lambda device: card)
+    monkeypatch.setattr(choice, "reservation", lambda device: None)
     choose = choice._choose.__wrapped__
 
     def as_on_a_gpu(call, *rest):

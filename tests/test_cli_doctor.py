@@ -71,6 +71,7 @@ def kernels(monkeypatch):
     monkeypatch.setattr(triton, "device_fault", lambda device: None)
     for name in "forward", "stage", "use_cache", "turn", "backward":
         monkeypatch.setattr(triton, name, getattr(torch_backend, name))
+    torch.backends.cudnn.version()  # whose first call counts the GPUs
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
 
 

@@ -167,3 +167,12 @@ def test_page_ids_past_31_bits_of_elements(backend, device):
         large["page_table"] = small["page_table"].clamp(-first - 1, first) + first
         assert_same_results(kvcache_with_lse(**small | large, backend=backend), check(small, backend))
         assert all(torch.equal(bits(end), bits(small[name])) for name, end in ends.items())
+
+
+@pytest.mark.backward
+def test_a_size_of_one_may_have_any_stride(backend, device):
+    """A tensor map takes strides below 2^40 bytes."""
+    problem = dense(device, 130, 130, deterministic=True)
+    views = [x.as_strided(x.shape, (2**41, 2**40, DIM, 1)) for x in problem.inputs]
+    got, want = solve(problem._replace(inputs=views), backend), solve(problem, backend)
+    assert all(torch.equal(got[name], want[name]) for name in want)

@@ -127,14 +127,15 @@ def test_scores_that_rise_or_fall(backend, precision, device, dim, slope):
 
 
 @each_dtype
-@pytest.mark.parametrize("keys", [600, on_gpu(2000)])  # by the jump, Hopper has set some of its FP8 sums aside
+# By the jump among 2,000 keys Hopper has set some of its FP8 sums aside, since a deterministic call is not cut by keys.
+@pytest.mark.parametrize("keys", [600, on_gpu(2000)])
 def test_scores_that_jump(backend, precision, device, dim, dtype, keys):
     """Each row's scores jump by another amount in a middle tile: from hardly at all to past fp32's range of weights."""
     jumps = torch.tensor([0, 3, 6, 9, 20, 45, 52, 60, 75, 82, 90, 120, 1000], device=device)
     q, k, v = random_qkv(device, len(jumps), keys, dim, dtype=dtype)
     q.zero_()[..., 0] = jumps
     k.zero_()[:, :, 260:270, 0] = 1
-    out, lse = attend_with_lse(q, k, v + 1, scale=1.0, backend=backend, precision=precision)
+    out, lse = attend_with_lse(q, k, v + 1, scale=1.0, deterministic=True, backend=backend, precision=precision)
     want, want_lse = reference(q, k, v + 1, scale=1.0)
     assert max(map(relative_l1, out[0, 0], want[0, 0])) < (0.03 if precision in FP8_VALUES else 0.005)
     torch.testing.assert_close(lse.double(), want_lse, atol=0.1, rtol=1e-5 if precision == "exact" else 0.07)

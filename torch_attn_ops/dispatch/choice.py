@@ -85,7 +85,7 @@ def _choose(
         if not reasons and name == "cuda" and unsafe_capture:
             reasons = [f"the stream is capturing a CUDA graph, and {device.capture_fault}"]
             warning = f"torch_attn_ops is not using its CUDA kernels: {reasons[0]}"
-        if not reasons and name == "triton" and wanted == "auto" and (why := reservation(device)):
+        if not reasons and name == "triton" and wanted == "auto" and (why := reservation(call.device)):
             reasons = [why]
         if reasons:
             refusals[name] = reasons

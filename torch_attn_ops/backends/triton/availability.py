@@ -5,6 +5,8 @@ import importlib
 import importlib.util
 import os
 
+import torch
+
 from ...meta.device import Capabilities
 
 
@@ -21,9 +23,9 @@ def device_fault(device: Capabilities) -> str | None:
     return _start_fault(on_cpu=device.device.type == "cpu")
 
 
-def reservation(device: Capabilities) -> str | None:
+def reservation(device: torch.device) -> str | None:
     """Why a back end that has no fault should still run only when it is named."""
-    if device.device.type == "cpu":
+    if device.type == "cpu":
         return "its interpreter runs only when the back end is named"
     return _lack()
 
