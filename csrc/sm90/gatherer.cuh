@@ -24,8 +24,9 @@ struct Gatherer {
       if (warp == 0) planner.describe(job, work);
       sync_group<C::groups>(C::groups);
       if (work.groups == 0) {
-        if (thread() == 0) Loader<C>{p, shared, n}.announce_end();
-        return await_previous_grid();  // or a grid with no jobs could end before it
+        // Without the wait, a grid that has no jobs could end before the previous one.
+        if (thread() == 0) Loader<C>{p, shared, n}.announce_end(), await_previous_grid();
+        return;
       }
       planner.template check_pages<GROUP_THREADS>(work);
       sync_group<C::groups>(C::groups);
