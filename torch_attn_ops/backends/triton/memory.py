@@ -60,10 +60,10 @@ def broadcast_strides(tensor: Tensor) -> list[int]:
 
 def streamed(tensor: Tensor, device: Capabilities, rows: int, columns: int) -> Stream:
     """The fastest way to load tile after tile of this size."""
-    # Without TMA, Triton turns a descriptor into unvectorized loads. The driver's manual allows no stride of 0 in one.
+    # Without TMA, Triton turns a descriptor into unvectorized loads. The driver refuses some strides in one.
     # AOTInductor builds them wrongly for rows of over 128 bytes.
     strides = tensor.stride()
-    if (device.arch is not None and device.arch < 90) or RECORDER.get() or 0 in strides:
+    if (device.arch is not None and device.arch < 90) or RECORDER.get() or not _describable(strides):
         return strided(tensor)
     return TensorDescriptor(tensor, list(tensor.shape), list(strides), [1, 1, rows, columns])
 
@@ -144,3 +144,8 @@ def load_channels(vectors: tl.tensor, index: tl.tensor, column: tl.tensor, cut: 
 def store_channels(vectors: tl.tensor, index: tl.tensor, column: tl.tensor, cut: Channels, part: tl.tensor) -> None:
     columns = tl.arange(0, cut.WIDTH) + column
     tl.store(vectors + index * cut.SIZE + columns, part, columns < cut.SIZE)
+
+
+def _describable(strides: tuple[int, ...]) -> bool:
+    """A descriptor's strides lie above 0 and below 2^40 bytes. That of a size of 1 may be anything."""
+    return min(strides) > 0 and max(strides) < 2**38
