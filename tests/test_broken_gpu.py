@@ -108,6 +108,8 @@ def test_without_room_a_named_triton_runs_from_its_cache_and_no_other_call_risks
 
 def test_a_warm_cache_does_not_hide_an_nvrtc_that_cannot_compile(warm):
     sabotage = """from cuda.bindings import nvrtc
+import torch_attn_ops
+torch_attn_ops.jit.nvrtc._builtins = lambda: "no-such-builtins"
 nvrtc.nvrtcCompileProgram = lambda *_: (nvrtc.nvrtcResult.NVRTC_ERROR_BUILTIN_OPERATION_FAILURE,)"""
     served, output = in_new_process(warm, sabotage)
     assert served == {"auto": "triton", "triton": "triton"}, output

@@ -7,7 +7,7 @@ import torch
 
 from torch_attn_ops.backends.cuda import experiments
 from torch_attn_ops.cli import installation
-from torch_attn_ops.jit import JitError
+from torch_attn_ops.jit import JitError, nvrtc
 from torch_attn_ops.meta.device import Capabilities
 
 bindings = pytest.importorskip("cuda.bindings.nvrtc")
@@ -29,6 +29,12 @@ def test_a_whole_nvrtc_passes(probed):
     assert probed().nvrtc_fault is None
 
 
+def test_builtins_that_only_nvrtc_finds_are_no_fault(probed, monkeypatch):
+    monkeypatch.setattr(nvrtc, "_builtins", lambda: "no-such-builtins")
+    assert not nvrtc.has_builtins()
+    assert probed().nvrtc_fault is None
+
+
 def lacks_builtins(*arguments):
     return (bindings.nvrtcResult.NVRTC_ERROR_BUILTIN_OPERATION_FAILURE,)
 
@@ -43,6 +49,8 @@ def lacks_its_finder():
 )
 def test_a_broken_nvrtc_is_named(probed, monkeypatch, function, broken, reason):
     monkeypatch.setattr(bindings, function, broken)
+    if broken is lacks_builtins:
+        monkeypatch.setattr(nvrtc, "_builtins", lambda: "no-such-builtins")
     assert reason in probed().nvrtc_fault
     with pytest.raises(JitError, match=reason):
         installation.cuda_compiler()

@@ -52,7 +52,9 @@ def probe(device: torch.device | str | int | None = None) -> Capabilities:
 def _experiment(device: Capabilities) -> tuple[str | None, str | None]:
     """Why kernels do not run, and why capturing them is unsafe."""
     try:
-        nvrtc.check()  # the experiments' own kernel may come from the cache, and so say nothing of the next one
+        # The experiments' own kernel may come from the cache, and so say nothing of the next one.
+        if not nvrtc.has_builtins():
+            nvrtc.check()
     except JitError as error:
         return str(error), "no kernel could be run to test it"
     return experiments.run(device)

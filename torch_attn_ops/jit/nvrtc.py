@@ -1,6 +1,8 @@
 """CUDA source to machine code. Needs no GPU and no toolkit."""
 
+import ctypes
 import importlib
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -35,12 +37,25 @@ def check() -> None:
     _compile(Program("a test", "", {}, "sm_80"))
 
 
+def has_builtins() -> bool:
+    """Whether that library opens as NVRTC will open it. If so, `check` would spend 50 ms to say the same."""
+    try:
+        ctypes.CDLL(_builtins())
+    except OSError:
+        return False
+    return True
+
+
+def _builtins() -> str:
+    """NVRTC opens it by this name alone."""
+    return ("nvrtc-builtins64_{}{}.dll" if os.name == "nt" else "libnvrtc-builtins.so.{}.{}").format(*_release())
+
+
 def libraries() -> list[str]:
     """The files that another process has to load, in this order, to have this very compiler."""
-    major, minor = _release()
+    builtins = _builtins()
     main = Path(importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib("nvrtc").abs_path)
-    builtins = f"libnvrtc-builtins.so.{major}.{minor}", f"nvrtc-builtins64_{major}{minor}.dll"  # opened by name alone
-    return [str(path) for path in (*map(main.with_name, builtins), main) if path.exists()]
+    return [str(path) for path in (main.with_name(builtins), main) if path.exists()]
 
 
 def _release() -> tuple[int, ...]:
