@@ -113,7 +113,7 @@ def test_the_probe_spoils_no_capture_of_another_thread(device):
 def on_a_part_of_the_card(backend, current):
     """Behind a slow producer, on 8 multiprocessors: too few for the largest clusters, or for all resident blocks."""
     calls = steady_calls("cuda", backend)
-    q, k, v = random_qkv("cuda", 300, 4000, DIM, heads=2)
+    q, k, v = random_qkv("cuda", 300, 2048, 256)
     calls["clusters"] = partial(attn.sage_with_lse, q, k, v, precision=QUANTIZED, backend=backend)
     want, true_q = {name: call() for name, call in calls.items()}, q.clone()
     q.zero_()

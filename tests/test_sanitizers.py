@@ -21,8 +21,8 @@ WATCHED = [
 ]
 
 
-# racecheck follows a barrier from one warp to another, but not on to a third. Hopper's backward has such chains, and
-# one race that is meant. Each row has the two parties of a report.
+# A warp syncs, and then one of its lanes arrives at a barrier for all. racecheck may count that only for the one lane.
+# Hopper's backward has three such reports, and one race that is meant. Each row has the two parties.
 EXPLAINED_RACES = [
     # The inspector is done before the computing warps start, and they release the stage to the loader.
     ("inspect_queries|RunFacts<.*>::clear", "Loader::load_queries|load_bytes|attn_backward_sm90"),
