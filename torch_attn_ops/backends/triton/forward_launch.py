@@ -14,7 +14,7 @@ from .bounds import window
 from .config import Config, Scales, Traits, configure, traits_of, weight_shift
 from .dropout import dropout_of
 from .launch import launch
-from .masks import survey
+from .mask_survey import survey
 from .memory import streamed, strided
 from .quantize import quantize
 from .sequences import Lengths, tile_slots

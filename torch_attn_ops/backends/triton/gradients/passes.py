@@ -16,7 +16,8 @@ from ..bounds import window
 from ..config import Config, Scales, Traits, configure, traits_of
 from ..dropout import dropout_of
 from ..launch import launch
-from ..masks import Mask, survey, survey_by_keys
+from ..mask_survey import survey, survey_by_keys
+from ..masks import Mask
 from ..memory import Channels, streamed, strided
 from ..quantize import quantize
 from ..sequences import Lengths, tile_slots
