@@ -1,5 +1,6 @@
 """An NVRTC that is there but does not work is refused by the probe, with the reason that `doctor` gives."""
 
+import contextlib
 import importlib
 
 import pytest
@@ -21,7 +22,8 @@ def probed(monkeypatch):
     monkeypatch.setattr(probing, "_probed", {})
     monkeypatch.setattr(probing, "_properties", lambda device: Capabilities(device, "a card", 90))
     monkeypatch.setattr(probing, "is_capturing", lambda device: False)
-    monkeypatch.setattr(experiments, "run", lambda device: (None, None))
+    monkeypatch.setattr(experiments.driver, "beside_captures", contextlib.nullcontext)
+    monkeypatch.setattr(experiments, "_capture_fault", lambda device: None)
     return lambda: probing.probe(0)
 
 

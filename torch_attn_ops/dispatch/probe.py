@@ -43,21 +43,10 @@ def probe(device: torch.device | str | int | None = None) -> Capabilities:
             if found.arch is not None:
                 if is_capturing(device):
                     return found
-                nvrtc_fault, capture_fault = _experiment(found)
+                nvrtc_fault, capture_fault = experiments.run(found)
                 found = dataclasses.replace(found, nvrtc_fault=nvrtc_fault, capture_fault=capture_fault)
             _probed[device] = found
         return _probed[device]
-
-
-def _experiment(device: Capabilities) -> tuple[str | None, str | None]:
-    """Why kernels do not run, and why capturing them is unsafe."""
-    try:
-        # The experiments' own kernel may come from the cache, and so say nothing of the next one.
-        if not nvrtc.has_builtins():
-            nvrtc.check()
-    except JitError as error:
-        return str(error), "no kernel could be run to test it"
-    return experiments.run(device)
 
 
 def _resolve(device: torch.device | str | int | None) -> torch.device:
@@ -97,7 +86,7 @@ def _properties(device: torch.device) -> Capabilities:
 def _nvrtc_release() -> tuple[int, ...] | None:
     try:
         return tuple(map(int, nvrtc.version().split(".")))
-    except JitError:  # `_experiment` meets it again, and reports it
+    except JitError:  # the experiments meet it again, and report it
         return None
 
 

@@ -4,7 +4,7 @@ import struct
 
 import torch
 
-from ...jit import JitError, driver
+from ...jit import JitError, driver, nvrtc
 from ...meta.device import Capabilities
 from . import arguments
 from .variants import Probe, load
@@ -13,6 +13,9 @@ from .variants import Probe, load
 def run(device: Capabilities) -> tuple[str | None, str | None]:
     """Why kernels do not run, and why capturing them is unsafe; None for each that works. Keeps no device memory."""
     try:
+        # The experiments' own kernel may come from the cache, and so say nothing of the next one.
+        if not nvrtc.has_builtins():
+            nvrtc.check()
         with driver.beside_captures():
             return None, _capture_fault(device)
     except JitError as error:
