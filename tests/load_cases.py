@@ -13,7 +13,7 @@ import torch_attn_ops as attn
 
 from .cache_cases import case
 from .cases import DIM, random_qkv
-from .conftest import HAS_FP8, HAS_HOPPER
+from .conftest import HAS_FP8
 
 QUANTIZED = "int8_fp8" if HAS_FP8 else "int8"
 LONGEST = 3000
@@ -21,7 +21,6 @@ LONGEST = 3000
 
 def training_step(q, k, v, backend):
     leaves = [x.detach().requires_grad_() for x in (q, k, v)]
-    backend = backend if HAS_HOPPER or backend != "cuda" else "triton"
     out = attn.flash(*leaves, is_causal=True, deterministic=True, backend=backend)
     return torch.autograd.grad(out, leaves, out.detach())
 

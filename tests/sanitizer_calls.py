@@ -18,11 +18,11 @@ from torch_attn_ops.backends.cuda.division import Cuts, Division
 from torch_attn_ops.jit import nvrtc
 
 from .cache_cases import EVERY_FEATURE, FP8, LONG, case, rotary_tables
+from .cache_oracle import E4M3
 from .cases import attend_with_lse, every_option, random_packed, random_qkv, uniform
 from .gradient_cases import pose, solve
 from .ops_helpers import bounds
 
-E4M3 = torch.float8_e4m3fn
 backward = sys.modules["torch_attn_ops.backends.cuda.backward"]  # the package's function of this name hides the module
 SIZES = 2, 4, 2, 75, 203  # B, H, Hkv, Sq, Sk
 

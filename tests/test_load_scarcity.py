@@ -36,10 +36,8 @@ def room_for(more):
         torch.cuda.set_per_process_memory_fraction(1.0)
 
 
-@pytest.mark.parametrize("family", ["sage", "training", "decoding"])
+@pytest.mark.parametrize("family", ["sage", pytest.param("training", marks=pytest.mark.backward), "decoding"])
 def test_out_of_memory_is_torchs_error_and_the_next_call_works(backend, device, family):
-    if family == "training" and backend == "cuda" and not HAS_HOPPER:
-        pytest.skip("the cuda back end has a backward only on sm90")
     given = dict(zip("qkv", random_qkv(device, 2048, 2048, DIM, heads=48), strict=True))
     if family == "sage":
         given["attn_mask"] = uniform(device, 2048, 2048) > 0.2
