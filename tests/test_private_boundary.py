@@ -1,12 +1,13 @@
-"""Only `private/` touches a private interface, and `test_private.py` tests all that it offers and touches."""
+"""Only `private/` touches a private interface, and `tests/private/` tests all that it offers and touches."""
 
 import ast
+import importlib
 import re
 from pathlib import Path
 
 import pytest
 
-from .test_private import RESTS_ON
+from .private.helpers import RESTS_ON
 
 ROOT = Path(__file__).parents[1]
 PRIVATE = ROOT / "torch_attn_ops" / "private"
@@ -14,6 +15,10 @@ NAMED_TUPLES = {"_asdict", "_field_defaults", "_fields", "_make", "_replace"}
 # These have no underscore, but belong to classes that torch does not document.
 UNMARKED = {"fake_mode", "from_functional", "node", "raw_repr", "shape_env"}
 DOCUMENTED = {"torch.fx.experimental.symbolic_shapes.statically_known_true"}
+
+
+for tests in (ROOT / "tests" / "private").glob("test_*.py"):
+    importlib.import_module(f".private.{tests.stem}", __package__)  # which adds to RESTS_ON
 
 
 def is_private(name):
@@ -67,7 +72,7 @@ def test_no_other_module_touches_a_private_interface():
         if file.parent != PRIVATE.resolve()
         for name, line in private_uses(file.read_text(encoding="utf-8"))
     ]
-    assert not found, "wrap these in torch_attn_ops/private/, and test each in test_private.py:\n" + "\n".join(found)
+    assert not found, "wrap these in torch_attn_ops/private/, and test each in tests/private/:\n" + "\n".join(found)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The smallest Triton kernel, for `test_private.py`, which has to load without Triton too."""
+"""The smallest Triton kernel, for `test_lowering.py`, which has to load without Triton too."""
 
 import triton
 import triton.language as tl
